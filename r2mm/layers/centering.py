@@ -1,0 +1,33 @@
+"""Centre a strided convolution's sampling grid, so that it reads the same pixels once the image is turned."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def center_filter(
+    weight: Tensor, size: list[int], stride: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    """Widen `weight` (..., kh, kw) so that its strided grid is centred on an input of `size` (H, W).
+
+    A 3×3 filter of stride 2 and padding 1 gains a two-tap mean, and so a fourth tap, on each axis of even
+    length. Apply the result with the same stride and padding, which give the same output size. On an axis
+    with a stride the dilation is written into the filter as zeros, so apply it with dilation 1 there.
+    """
+    for axis in (-2, -1):
+        if stride[axis] > 1:
+            weight = _center_axis(weight, axis, size[axis] + 2 * padding[axis], stride[axis], dilation[axis])
+    return weight
+
+
+@torch.fx.wrap  # it branches on the input's size
+def _center_axis(weight: Tensor, axis: int, padded_length: int, stride: int, dilation: int) -> Tensor:
+    taps = weight.transpose(axis, -1)
+    if dilation > 1:
+        taps = F.pad(taps.unsqueeze(-1), [0, dilation - 1]).flatten(-2)[..., : 1 - dilation]
+    unread = (padded_length - taps.shape[-1]) % stride
+    if unread > 0:
+        # Move the filter by half of what the last window leaves unread: half a pixel is a mean of two.
+        near, far = unread // 2, (unread + 1) // 2
+        taps = (F.pad(taps, [near, far]) + F.pad(taps, [far, near])) / 2
+    return taps.transpose(axis, -1)
