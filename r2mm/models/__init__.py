@@ -1,0 +1,5 @@
+"""Whole networks, on torch and timm. Importing this registers the classifiers with timm."""
+
+from r2mm.models import r2net
+
+__all__ = ["r2net"]

@@ -1,0 +1,95 @@
+"""Batch norm per field, then SiLU, keeping one tensor for the backward pass where the pair would keep two."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from r2mm.layers.fields import from_fields, to_fields
+
+
+class _NormSiLU(torch.autograd.Function):
+    """Rebuilds the norm's output in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+        y, mean, inv_std = torch.native_batch_norm(
+            x, weight, bias, norm.running_mean, norm.running_var, True, norm.momentum, norm.eps
+        )
+        ctx.save_for_backward(x, weight, bias, mean, inv_std)
+        return F.silu(y, inplace=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, mean, inv_std = ctx.saved_tensors
+        y = torch.native_batch_norm(x, weight, bias, mean, inv_std**-2, False, 0.0, 0.0)[0]
+        torch.ops.aten.silu_backward(grad, y, grad_input=y)
+        grads = torch.ops.aten.native_batch_norm_backward(
+            y, x, weight, None, None, mean, inv_std, True, 0.0, [True, True, True]
+        )
+        return *grads, None
+
+
+@cache
+def _kernel(device_type: str, dtype: torch.dtype) -> Callable[..., Tensor]:
+    if device_type == "cuda" and dtype != torch.float64 and find_spec("triton"):
+        from r2mm.layers.norm_triton import TritonNormSiLU
+
+        return TritonNormSiLU.apply
+    return _NormSiLU.apply
+
+
+def norm_silu(x: Tensor, norm: nn.Module) -> Tensor:
+    learns_statistics = type(norm) is nn.BatchNorm2d and norm.training and norm.momentum is not None
+    if not learns_statistics or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return F.silu(norm(x))
+    norm.num_batches_tracked += 1  # type: ignore[operator]
+    return _kernel(x.device.type, x.dtype)(x, norm.weight, norm.bias, norm)
+
+
+torch.fx.wrap("norm_silu")
+
+
+class NormAct(nn.Module):
+    """Batch norm whose statistics, scale and shift are shared by a field's orientations, then SiLU."""
+
+    def __init__(self, fields: int, order: int) -> None:
+        super().__init__()
+        self.order = order
+        # Contained, not inherited from: the conversion to SyncBatchNorm replaces subclasses.
+        self.bn = nn.BatchNorm2d(fields, eps=1e-3, momentum=0.03)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In the free view (N, c, H, W * order), orientations are just more pixels.
+        x = to_fields(x, self.order).flatten(2, 3).permute(0, 3, 1, 2)
+        if torch.jit.is_scripting():  # noqa: SIM108  (TorchScript skips only a statement)
+            x = F.silu(self.bn(x))
+        else:
+            x = norm_silu(x, self.bn)
+        return from_fields(x.permute(0, 2, 3, 1).unflatten(2, [-1, self.order]))
+
+
+@contextmanager
+def _statistics_kept(module: nn.Module) -> Iterator[None]:
+    buffers = [buffer for name, buffer in module.named_buffers() if "running" in name or "tracked" in name]
+    before = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(buffers, before, strict=True):
+            buffer.data.copy_(value)
+
+
+def recomputed(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """Call a module with activation checkpointing. Its norms count the batch once, not twice."""
+    return checkpoint(
+        module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(module))
+    )
