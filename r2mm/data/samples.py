@@ -1,0 +1,202 @@
+"""Labelled images in memory, and their division into splits."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from r2mm.errors import UserError
+
+MAX_HELD_OUT = 5000
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "trainval": "trainval",
+}
+# Words that stand beside a split's name in exports: obj_train_data, val_images, test-set.
+FILLER_WORDS = {"obj", "data", "set", "image", "images", "img", "imgs", "labels", "annotations", "list"}
+
+Split = TypeVar("Split", bound=Sized)
+Self = TypeVar("Self", bound="SplitData[Any]")
+
+
+def split_named(name: str, strict: bool = True) -> str | None:
+    """The split that a name such as `valid` or `train2017` means. Unless strict, it may say more."""
+    words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in FILLER_WORDS]
+    if not strict:
+        words = [word for word in words if word in SPLIT_WORDS]
+    return SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
+
+
+def relative_path(path: str, root: Path) -> str:
+    """`path` as seen from `root`, with forward slashes."""
+    inside = path.removeprefix(f"{root}{os.sep}")
+    return (os.path.relpath(path, root) if inside == path else inside).replace(os.sep, "/")
+
+
+@dataclass(slots=True)
+class Sample:
+    """One image and its n boxes, in pixels after EXIF orientation."""
+
+    path: str
+    width: int
+    height: int
+    boxes: np.ndarray  # float32 (n, 4): xyxy, inside the image
+    labels: np.ndarray  # int64 (n,)
+    difficult: np.ndarray  # bool (n,)
+    crowd: np.ndarray  # bool (n,)
+    areas: np.ndarray  # float32 (n,)
+    masks: list | None = None  # COCO's `segmentation` of each box
+
+    @classmethod
+    def of(cls, path: str | Path, width: int, height: int, boxes: ArrayLike, labels: ArrayLike) -> "Sample":
+        """A sample of ordinary boxes: none difficult, no crowd, no masks."""
+        corners = (
+            np.asarray(boxes, np.float32).reshape(-1, 4).clip(0, np.array([width, height] * 2, np.float32))
+        )
+        return cls(
+            str(path) if os.path.isabs(path) else str(Path(path).absolute()),  # noqa: PTH117 (Path is slow)
+            int(width),
+            int(height),
+            corners,
+            np.asarray(labels, np.int64),
+            difficult=np.zeros(len(corners), bool),
+            crowd=np.zeros(len(corners), bool),
+            areas=(corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1]),
+        )
+
+
+def choose_held_out(names: Sequence[str], groups: Sequence[int], count: int) -> set[int]:
+    """Indices of `count` items, the same share of each group, chosen by a hash of their names."""
+    hashes = [
+        hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).digest() for name in names
+    ]
+    sizes, seen = Counter(groups), Counter[int]()
+    priority = {}
+    for index in sorted(range(len(names)), key=hashes.__getitem__):
+        group = groups[index]
+        seen[group] += 1
+        last_of_group = seen[group] == sizes[group]  # training needs at least one
+        priority[index] = (last_of_group, (seen[group] - 0.5) / sizes[group])
+    return set(sorted(priority, key=priority.__getitem__)[:count])
+
+
+@dataclass
+class SplitData(ABC, Generic[Split]):
+    """What detection and classification data have in common: classes, and splits by name."""
+
+    HELD_OUT_SHARE: ClassVar[float]
+
+    root: Path
+    layout: str
+    classes: tuple[str, ...]
+    splits: dict[str, Split]
+    problems: list[str] = field(default_factory=list)
+    held_out: list[str] = field(default_factory=list)
+
+    def split(self, name: str) -> Split:
+        """The split of that name, or the union of several: `train+val`."""
+        keys = [part if part in self.splits else split_named(part) or part for part in name.split("+")]
+        for key in keys:
+            if key not in self.splits:
+                raise UserError(f"{self.root} has no split {key!r}; it has {', '.join(self.splits)}")
+        parts = [self.splits[key] for key in dict.fromkeys(keys)]
+        return parts[0] if len(parts) == 1 else self._join(parts)
+
+    def for_training(self: Self) -> Self:
+        """A copy with `train` and `val`. If one is missing, the other is divided; see `held_out`."""
+        present = [self.splits[name] for name in ("train", "val") if len(self.splits.get(name, ()))]
+        if len(present) == 2:
+            return replace(self, splits=dict(self.splits))
+        if not present:
+            raise UserError(f"{self.root} has only test images, which are never trained on")
+        (whole,) = present
+        if len(whole) < 2:
+            raise UserError(f"{self.root} has one image to train on; validation needs a second")
+        names = self._names(whole)
+        count = min(max(round(self.HELD_OUT_SHARE * len(whole)), 1), MAX_HELD_OUT)
+        chosen = choose_held_out(names, self._groups(whole), count)
+        train = self._take(whole, [index for index in range(len(whole)) if index not in chosen])
+        divided = {"train": train, "val": self._take(whole, sorted(chosen))}
+        others = {name: split for name, split in self.splits.items() if name not in divided}
+        return replace(self, splits=divided | others, held_out=sorted(names[index] for index in chosen))
+
+    def with_classes(self: Self, classes: Sequence[str]) -> Self:
+        """A copy whose labels are numbered as in `classes`, matched by name."""
+        wanted = {name: number for number, name in enumerate(classes)}
+        numbers = np.array([wanted.get(name, -1) for name in self.classes], np.int64)
+        used = sum(self.class_counts(split) for split in self.splits.values()) > 0
+        if unknown := [repr(self.classes[label]) for label in np.flatnonzero(used & (numbers < 0))]:
+            raise UserError(
+                f"{self.root} has {first_few(unknown, 10)}, not among the expected classes: "
+                f"{first_few([repr(name) for name in classes], 10)}"
+            )
+        splits = {name: self._renumber(split, numbers) for name, split in self.splits.items()}
+        return replace(self, classes=tuple(classes), splits=splits)
+
+    def class_counts(self, split: Split) -> np.ndarray:
+        """How many labels of each class a split holds."""
+        return np.bincount(self._labels(split), minlength=len(self.classes))
+
+    @abstractmethod
+    def _labels(self, split: Split) -> np.ndarray: ...
+
+    @abstractmethod
+    def _names(self, split: Split) -> list[str]:
+        """A name for each image that does not depend on where the folder lies."""
+
+    @abstractmethod
+    def _groups(self, split: Split) -> list[int]:
+        """For each image, the class by which it is stratified."""
+
+    @abstractmethod
+    def _take(self, split: Split, indices: list[int]) -> Split: ...
+
+    @abstractmethod
+    def _join(self, splits: list[Split]) -> Split: ...
+
+    @abstractmethod
+    def _renumber(self, split: Split, numbers: np.ndarray) -> Split: ...
+
+
+def first_few(items: Sequence[str], count: int = 3) -> str:
+    return ", ".join(items[:count]) + (", ..." if len(items) > count else "")
+
+
+@dataclass
+class LabelledImages(SplitData[list[Sample]]):
+    """A detection data set. Its `layout` is 'coco', 'voc' or 'yolo'."""
+
+    HELD_OUT_SHARE = 0.2
+
+    without_area: dict[str, int] = field(default_factory=dict)  # image path: boxes left out
+
+    def _labels(self, split: list[Sample]) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in split)])
+
+    def _names(self, split: list[Sample]) -> list[str]:
+        return [relative_path(sample.path, self.root) for sample in split]
+
+    def _groups(self, split: list[Sample]) -> list[int]:
+        # Ties go by name, so the order of the classes does not change the choice.
+        rarity = list(zip(self.class_counts(split).tolist(), self.classes, strict=True))
+        return [min(sample.labels.tolist(), key=rarity.__getitem__, default=-1) for sample in split]
+
+    def _take(self, split: list[Sample], indices: list[int]) -> list[Sample]:
+        return [split[index] for index in indices]
+
+    def _join(self, splits: list[list[Sample]]) -> list[Sample]:
+        return list({sample.path: sample for split in splits for sample in split}.values())
+
+    def _renumber(self, split: list[Sample], numbers: np.ndarray) -> list[Sample]:
+        return [replace(sample, labels=numbers[sample.labels]) for sample in split]
