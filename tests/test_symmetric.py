@@ -10,11 +10,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from r2mm.errors import UserError
 from r2mm.layers.centering import center_filter
 from r2mm.layers.symmetric import SymmetricConv2d
 from r2mm.layers.symmetrize import symmetrize
+from r2mm.models.symnet import symnet_n
 
 
 def turn(x):
@@ -228,3 +230,20 @@ def test_symmetrize_finds_that_only_pooling_breaks_a_resnet():
     from torchvision.models import resnet18
 
     assert list(symmetrize(resnet18(), example=torch.randn(1, 3, 32, 32))[1]) == ["maxpool"]
+
+
+@each_symmetry
+def test_symnet_ignores_its_own_symmetry_and_no_other(symmetry):
+    model = symnet_n(symmetry=symmetry, num_classes=4).double()
+    x = torch.randn(2, 3, 36, 41).double()
+    logits = model(x)  # in train mode, since fresh norm statistics would shrink every difference
+    for transform in (turn, hflip, vflip):
+        assert torch.allclose(model(transform(x)), logits, atol=1e-8) == (transform in TRANSFORMS[symmetry])
+
+
+def test_symnet_is_small_and_cheap():
+    model = symnet_n(in_chans=1, strides=(2, 1, 2, 2, 1)).eval()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 1, 28, 28))
+    assert counter.get_total_flops() < 0.1e9
+    assert sum(p.numel() for p in model.parameters()) < 1e6

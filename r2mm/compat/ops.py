@@ -171,7 +171,7 @@ def _deform_gradients(grad_output: Tensor, options: dict[str, int], *operands: T
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    output.copy_(_focal_loss(*_widen(input), target, weight, gamma, alpha))
+    output.copy_(_focal_loss(_widen(input)[0], target, weight, gamma, alpha))
 
 
 def sigmoid_focal_loss_backward(
