@@ -8,7 +8,7 @@ import timm
 import torch
 from timm.models import create_feature_extractor, group_parameters
 
-import r2mm.models  # noqa: F401
+import r2mm  # noqa: F401
 
 MODELS = ["r2net_n", "r2net_n_exact", "symnet_n"]
 every_model = pytest.mark.parametrize("name", MODELS)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from timm.layers import ClassifierHead
-from timm.models import build_model_with_cfg, feature_take_indices
+from timm.models import build_model_with_cfg
+from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from r2mm.errors import UserError

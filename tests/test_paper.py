@@ -1,0 +1,117 @@
+"""r2mm against the paper: its Table 7, and its literal transcription on every execution route."""
+
+import csv
+
+import pytest
+import torch
+
+import r2mm
+from benchmarks import literal
+from r2mm.layers import execution
+from r2mm.layers.execution import Routes
+from r2mm.layers.norm import recomputed
+from r2mm.models.detector import DenseDetector, assemble, sbdet
+
+ROUTES = {"dense": Routes(), "merged": Routes(merge_up_to=128), "fourier": Routes(fourier_from=0)}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def count(module):
+    return sum(p.numel() for p in module.parameters())
+
+
+@pytest.mark.parametrize("size", "nsm")
+def test_every_row_of_table_7(size, real_data):
+    rows = sbdet(size).rows()
+    with (real_data.parent / "table7.csv").open() as table:
+        for row in csv.DictReader(table):
+            ours = 0 if row["module"] == "GConcat" else count(rows[int(row["row"])])
+            assert ours == int(row[f"{size}_params"]) - (16 if row["module"] == "Head" else 0), row
+
+
+@pytest.mark.parametrize(("size", "total"), [("n", 2_774_216), ("s", 9_608_544), ("m", 22_593_136)])
+def test_totals(size, total):
+    assert count(sbdet(size)) == count(literal.SBDet(size)) == total
+
+
+def test_plain_yolov8_n_has_the_published_size():
+    backbone = dict(type="YOLOv8Backbone", equivariance="none")
+    parts = assemble(backbone, dict(type="YOLOv8Neck"), dict(type="SBDetHead", num_classes=80))
+    assert count(DenseDetector(*parts)) == 3_157_184
+
+
+def twins(device, dtype=torch.float64, **options):
+    """Both implementations with the same weights, and with ours' tensors in the paper's order."""
+    torch.manual_seed(0)
+    ours, paper = sbdet("n", 3, **options).to(device, dtype), literal.SBDet("n", 3).to(device, dtype)
+    tensors = [tensor for row in ours.rows().values() for tensor in row.state_dict(keep_vars=True).values()]
+    with torch.no_grad():
+        for mine, (name, theirs) in zip(tensors, paper.state_dict().items(), strict=True):
+            if theirs.ndim == 1:  # fresh norms would hide a misplaced scale or shift
+                theirs.uniform_(0.05, 0.3) if "running" in name else theirs.uniform_(0.5, 1.5)
+            mine.copy_(theirs)
+    return ours, paper, tensors
+
+
+def relative_error(ours, theirs):
+    return float(((ours - theirs).norm() / theirs.norm().clamp(min=1e-4)).detach())
+
+
+def outputs_after_backward(forward, images):
+    classes, sides = forward(images)
+    flat = torch.cat([x.flatten() for x in classes + sides])
+    (flat * torch.arange(len(flat), device=flat.device).sin()).sum().backward()
+    return flat
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("route", [*ROUTES, "with_cp"])
+def test_outputs_gradients_and_statistics_equal_the_transcription(route, training, device, monkeypatch):
+    monkeypatch.setattr(execution, "routes_for", lambda x: ROUTES.get(route, Routes(64, 20)))
+    ours, paper, tensors = twins(device, with_cp=route == "with_cp")
+    images = torch.rand(2, 3, 64, 96, dtype=torch.float64, device=device)
+    mine = outputs_after_backward(ours.train(training).maps, images)
+    assert relative_error(mine, outputs_after_backward(paper.train(training), images)) < 1e-10
+    for tensor, (name, theirs) in zip(tensors, paper.state_dict(keep_vars=True).items(), strict=True):
+        assert relative_error(tensor.double(), theirs.double()) < 1e-10, name
+        if theirs.requires_grad:
+            assert relative_error(tensor.grad, theirs.grad) < 1e-7, name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_fused_copy_equals_the_transcription(route, device):
+    ours, paper, _ = twins(device)
+    images = torch.rand(1, 3, 96, 64, dtype=torch.float64, device=device)
+    fused = r2mm.fuse(ours, ROUTES[route])
+    for mine, theirs in zip(fused.maps(images), paper.eval()(images), strict=True):
+        assert max(map(relative_error, mine, theirs)) < 1e-10
+    assert ours.training and not any("bn" in name or "delta" in name for name in fused.state_dict())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(2, 8, 5, 28), (3, 48, 33, 68), (2, 1280, 7, 7), (16, 16, 160, 640), (2, 3, 4, 4)])
+def test_the_triton_norm_equals_batch_norm_and_silu(shape, dtype):
+    torch.manual_seed(0)
+    x = (torch.randn(shape, device="cuda") + 5).to(dtype)
+    grad = torch.randn(shape, device="cuda").to(dtype)
+    results = []
+    for precision in (dtype, torch.float64):
+        torch.manual_seed(1)
+        layer = r2mm.layers.NormAct(shape[1], 1).to("cuda", torch.promote_types(precision, torch.float32))
+        layer.bn.weight.data.copy_(torch.rand(shape[1]) + 0.5)
+        layer.bn.bias.data.copy_(torch.rand(shape[1]) - 0.5)
+        leaf = x.to(precision, copy=True).requires_grad_()
+        y = layer(leaf) if precision == dtype else torch.nn.functional.silu(layer.bn(leaf))
+        y.backward(grad.to(precision))
+        results.append([y, leaf.grad, layer.bn.weight.grad, layer.bn.bias.grad, *layer.bn.buffers()])
+    for ours, exact in zip(*results, strict=True):
+        assert relative_error(ours.double(), exact.double()) < (2e-5 if dtype == torch.float32 else 4e-3)
+
+
+def test_recomputing_counts_a_batch_once():
+    layer = r2mm.layers.R2GCBA3x3(2, 2)
+    recomputed(layer, torch.rand(2, 8, 4, 4)).sum().backward()
+    assert layer.norm.bn.num_batches_tracked == 1
