@@ -86,6 +86,8 @@ def download(name: str, folder: str | Path) -> Path:
         shutil.rmtree(work)
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(unpacked, ignore_errors=True)
     return target
 
 
@@ -122,7 +124,7 @@ def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, int, IO[bytes]]]
             for member in tar:
                 if member.isfile() and (content := tar.extractfile(member)):
                     yield member.name, member.size, content
-            tar.fileobj.read()  # gzip checks its CRC only at the very end
+            tar.fileobj.read(_CHUNK_BYTES)  # gzip checks its CRC only at the very end
 
 
 def _unpack(source: Source, archive: Path, folder: Path, progress: Progress) -> None:

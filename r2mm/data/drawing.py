@@ -38,7 +38,7 @@ def draw_boxes(
     text_size = int(max(min((width * height) ** 0.5 / 40, typical_side / 3), 11))
     numbers = np.asarray(labels, int).tolist()
     for (left, top, right, bottom), label in zip(corners.tolist(), numbers, strict=True):
-        cv2.rectangle(canvas, (left, top), (right, bottom), class_colour(label), max(text_size // 7, 1))
+        cv2.rectangle(canvas, (left, top), (right, bottom), class_colour(label), max(text_size // 6, 1))
     confidences = None if scores is None else np.asarray(scores, float)
     cell = text_size // 3
     covered = np.zeros((height // cell + 1, width // cell + 1), bool)
@@ -82,7 +82,7 @@ def _font_file(name: str) -> str | None:
     return best
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=32)
 def _caption(text: str, font_file: str | None, size: int, label: int) -> np.ndarray:
     font = ImageFont.truetype(font_file, size) if font_file else ImageFont.load_default(size)
     colour, margin = class_colour(label), size // 5

@@ -28,11 +28,27 @@ _PLUGINS: dict[bytes, Callable[[BinaryIO], Image.Image]] = {
     b"BM": BmpImagePlugin.BmpImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
+_RAW = ((1, 1), (2, 3), (2, 4))  # a TIFF's photometric code and bands: grey, RGB, RGBA
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation: cv2.flip's code, after any transpose
 _PIXELS_AT_ONCE = 1 << 20
+_IMREAD_FILLS = (cv2.getVersionMajor(), cv2.getVersionMinor()) >= (5, 0)
 
 Item = TypeVar("Item")
+
+# Both libraries would warn of odd metadata, as in any GeoTIFF, at each reading. What fails is raised here.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+if "OPENCV_LOG_LEVEL" not in os.environ and hasattr(cv2.utils, "logging"):
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_FATAL)
+
+
+class RawPixels(NamedTuple):
+    """Where an uncompressed TIFF keeps its pixels in one piece."""
+
+    offset: int
+    dtype: str
+    bands: int
+    planar: bool
 
 
 class Header(NamedTuple):
@@ -41,6 +57,8 @@ class Header(NamedTuple):
     height: int
     orientation: int
     deep: bool  # more than 8 bits in a channel
+    length: int = 0  # of the whole file, where the header implies it
+    raw: RawPixels | None = None
 
 
 def list_files(folder: str | Path) -> Iterator[str]:
@@ -72,8 +90,7 @@ def list_images(folder: str | Path) -> list[Path]:
 def read_header(path: str | Path) -> Header:
     """What an image file says about itself. Refuses stacks, extra bands and too many pixels."""
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():  # noqa: PTH123 (Path is slow)
-            warnings.simplefilter("ignore")  # about damaged metadata
+        with open(path, "rb") as file:  # noqa: PTH123 (Path is slow)
             start = file.read(32)
             header = _tiff_header(file, start) if start[:4] in TIFF_SIGNATURES else _plain_header(file, start)
     except UserError as error:
@@ -99,7 +116,8 @@ def _plain_header(file: BinaryIO, start: bytes) -> Header:
     with suppress(SyntaxError, struct.error):  # viewers ignore a damaged EXIF block too
         exif.load(image.info.get("exif", b""))
     deep = image.format == "PNG" and start[24] > 8  # Pillow calls 16-bit colour plain RGB
-    return Header(str(image.format), image.width, image.height, _orientation(exif), deep)
+    length = int.from_bytes(start[2:6], "little") if image.format == "BMP" else 0
+    return Header(str(image.format), image.width, image.height, _orientation(exif), deep, length)
 
 
 def _tiff_header(file: BinaryIO, start: bytes) -> Header:
@@ -121,7 +139,17 @@ def _tiff_header(file: BinaryIO, start: bytes) -> Header:
     alpha = page.get(Tag.ExtraSamples) != (0,)
     if bands > colours + alpha:
         raise UserError(f"{bands} bands that are not grey or RGB with alpha; save one band, or three as RGB")
-    return Header("TIFF", width, height, _orientation(page), page.get(Tag.BitsPerSample, (1,))[0] > 8)
+    bits, planar = page.get(Tag.BitsPerSample, (1,))[0], page.get(Tag.PlanarConfiguration) == 2
+    starts, lengths = page.get(Tag.StripOffsets, ()), page.get(Tag.StripByteCounts, ())
+    ends = tuple(map(sum, zip(starts, lengths, strict=False)))
+    is_plain = page.get(Tag.Compression, 1) == 1 and (page.get(Tag.PhotometricInterpretation), bands) in _RAW
+    raw = None
+    if is_plain and ends and starts[1:] == ends[:-1] and bits in (8, 16, 32, 64) and _orientation(page) == 1:
+        kind = {2: "i", 3: "f"}.get(page.get(Tag.SampleFormat, (1,))[0], "u")
+        raw = RawPixels(starts[0], f"{'<' if start[:2] == b'II' else '>'}{kind}{bits // 8}", bands, planar)
+    elif planar and bands > 1 and bits > 8:
+        raise UserError(f"{bits}-bit bands stored apart; save the image interleaved by pixel")
+    return Header("TIFF", width, height, _orientation(page), bits > 8, max(ends, default=0), raw)
 
 
 def _orientation(tags: Image.Exif | TiffPage) -> int:
@@ -132,26 +160,64 @@ def _orientation(tags: Image.Exif | TiffPage) -> int:
 def check_image(path: str) -> Header:
     """The header, after a cheap look for the end of the file: decodes only what seems cut short."""
     header = read_header(path)
-    if marker := _END_MARKERS.get(header.format):
-        with open(path, "rb") as file:  # noqa: PTH123
-            file.seek(max(file.seek(0, os.SEEK_END) - 64, 0))
-            if marker not in file.read():
-                _decode(path, header)
+    if not _seems_whole(path, header):
+        _decode(path, header)
     return header
 
 
+def _seems_whole(path: str | Path, header: Header) -> bool:
+    with open(path, "rb") as file:  # noqa: PTH123
+        file.seek(max((length := file.seek(0, os.SEEK_END)) - 64, 0))
+        return length >= header.length and _END_MARKERS.get(header.format, b"") in file.read()
+
+
 def _decode(path: str | Path, header: Header) -> np.ndarray:
-    """(H, W) grey or (H, W, 3) RGB, as stored and at the file's own depth."""
+    """(H, W) or (H, W, bands) in RGB order, as stored and at the file's own depth."""
+    with suppress(cv2.error, ValueError):
+        pixels = _read_raw(path, header, header.raw) if header.raw else _read_with_opencv(str(path), header)
+        if pixels is not None:
+            return pixels
+    raise UserError(f"{path}: the {header.format} data is cut short or cannot be decoded")
+
+
+def _read_raw(path: str | Path, header: Header, raw: RawPixels) -> np.ndarray:
+    """OpenCV would take three times the memory for these, and scramble deep bands stored apart."""
+    count = header.height * header.width * raw.bands
+    values = np.fromfile(path, raw.dtype, count, offset=raw.offset)
+    if raw.planar:
+        return values.reshape(raw.bands, header.height, header.width).transpose(1, 2, 0)
+    return values.reshape(header.height, header.width, raw.bands)
+
+
+def _read_with_opencv(path: str, header: Header) -> np.ndarray | None:
     flags = cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH if header.deep else cv2.IMREAD_COLOR
-    try:
-        pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        raise UserError(f"{path}: the {header.format} data is cut short or cannot be decoded")
-    if pixels.ndim == 2:
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    # imread can fill our array, where imdecode makes a second. But it pads a JPEG that is cut short,
+    # and cannot open every path.
+    can_open = path.isascii() or (os.name == "posix" and path.isprintable())
+    if (
+        _IMREAD_FILLS
+        and can_open
+        and not header.deep
+        and header.orientation == 1
+        and _seems_whole(path, header)
+    ):
+        pixels = cv2.imread(path, np.empty((header.height, header.width, 3), np.uint8), flags)
+    else:
+        pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+    if pixels is None or pixels.ndim == 2:
         return pixels
-    return pixels[..., 2::-1] if header.deep else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
+    if header.deep:
+        return pixels[..., 2::-1]
+    for rows in _row_blocks(pixels):
+        pixels[rows] = cv2.cvtColor(pixels[rows], cv2.COLOR_BGR2RGB)
+    return pixels
+
+
+def _row_blocks(pixels: np.ndarray) -> list[slice]:
+    """Working block by block keeps temporary copies small."""
+    step = max(_PIXELS_AT_ONCE // pixels.shape[1], 1)
+    return [slice(top, top + step) for top in range(0, len(pixels), step)]
 
 
 def read_image(path: str | Path, intensity: Intensity | None = None) -> np.ndarray:
@@ -195,25 +261,24 @@ def _bit_range(pixels: np.ndarray) -> Intensity:
 def _scale(pixels: np.ndarray, intensity: Intensity) -> np.ndarray:
     low, high = intensity
     scaled = np.empty(pixels.shape, np.uint8)
-    rows = max(_PIXELS_AT_ONCE // pixels.shape[1], 1)
-    for top in range(0, len(pixels), rows):
-        band = pixels[top : top + rows].astype(np.float32).clip(low, high)
-        scaled[top : top + rows] = np.nan_to_num((band - low) * (255 / (high - low))).round()
+    for rows in _row_blocks(pixels):
+        block = pixels[rows].astype(np.float32).clip(low, high)
+        scaled[rows] = np.nan_to_num((block - low) * (255 / (high - low))).round()
     return scaled
 
 
-def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
+def _spread(items: Sequence[Item], count: int) -> Sequence[Item]:
     """At most `count` items, evenly spaced."""
     return items[:: max(-(-len(items) // count), 1)]
 
 
 def measure_intensity(paths: Iterable[str | Path]) -> Intensity | None:
     """One range for all the deep images of a set, or None if it is 8-bit. A few hot pixels are cut."""
-    headers = [(path, read_header(path)) for path in spread(sorted(map(str, paths)), 2000)]
+    headers = [(path, read_header(path)) for path in _spread(sorted(map(str, paths)), 2000)]
     values = [np.empty(0)]
-    for path, header in spread([entry for entry in headers if entry[1].deep], 32):
+    for path, header in _spread([entry for entry in headers if entry[1].deep], 32):
         step = max(int((header.width * header.height) ** 0.5) // 256, 1)
-        sample = _decode(path, header)[::step, ::step]
+        sample = np.atleast_3d(_decode(path, header))[::step, ::step, :3]
         values.append(sample[np.isfinite(sample)])
     pooled = np.concatenate(values)
     if not pooled.size:

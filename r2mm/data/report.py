@@ -1,5 +1,6 @@
 """What a data set holds, as a dict and as text."""
 
+import sys
 import unicodedata
 from typing import Any
 
@@ -70,10 +71,9 @@ def _sizes(areas: np.ndarray) -> dict[str, float]:
 
 def printable(text: str) -> str:
     """Text from a user's files, with control characters spelled out so that no terminal obeys them."""
-    return "".join(
-        ascii(letter)[1:-1] if unicodedata.category(letter) in ("Cc", "Cf", "Cs") else letter
-        for letter in text
-    )
+    letters = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf") else c for c in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return "".join(letters).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_summary(summary: dict[str, Any]) -> None:

@@ -66,6 +66,8 @@ def _read_document(
 ) -> tuple[list[str], list[Annotation]]:
     categories = _by_id(document["categories"], "categories", path)
     names = {key: class_name(category["name"]) for key, category in categories.items()}
+    if any(category["name"] is None for category in categories.values()) or not all(names.values()):
+        raise UserError(f"{path}: a category has no name")
     images = _by_id(document["images"], "images", path)
     boxes, used = defaultdict(list), set()
     for entry in document["annotations"]:

@@ -1,0 +1,188 @@
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from r2mm.data.drawing import class_colour, contact_sheet, draw_boxes
+from r2mm.data.images import (
+    as_rgb,
+    check_image,
+    list_images,
+    measure_intensity,
+    read_header,
+    read_image,
+    write_image,
+)
+from r2mm.errors import UserError
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
+RAMP = np.linspace(0, 4095, 64 * 64).round().astype(np.uint16).reshape(64, 64)
+
+
+def write_tiff(path, bands, photometric, extra_samples=(), planar=False):
+    """An uncompressed TIFF of (bands, H, W), in the forms that neither Pillow nor OpenCV writes."""
+    count, height, width = bands.shape
+    strips = [band.tobytes() for band in bands] if planar else [bands.transpose(1, 2, 0).tobytes()]
+    tags = {
+        256: [width],
+        257: [height],
+        258: [8 * bands.itemsize] * count,
+        262: [photometric],
+        273: [8 + index * len(strips[0]) for index in range(len(strips))],
+        277: [count],
+        278: [height],
+        279: [len(strip) for strip in strips],
+        284: [1 + planar],
+        **({338: extra_samples} if extra_samples else {}),
+    }
+    body, entries = b"".join(strips), b""
+    for tag, values in tags.items():
+        packed = struct.pack(f"<{len(values)}H", *values)
+        if len(packed) > 4:
+            body, packed = body + packed, struct.pack("<I", 8 + len(body))
+        entries += struct.pack("<HHI4s", tag, 3, len(values), packed)
+    path.write_bytes(
+        b"II*\0" + struct.pack("<I", 8 + len(body)) + body + bytes([len(tags), 0]) + entries + bytes(4)
+    )
+    return path
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_exif_orientation_is_applied_as_viewers_do(tmp_path, kind, orientation):
+    path, exif = tmp_path / "снимок 1.png", Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(PIXELS).save(path, kind, exif=exif, lossless=True)
+    with path.open("rb") as file:
+        expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
+    image, header = read_image(path), read_header(path)
+    np.testing.assert_allclose(image.astype(int), expected, atol=3)
+    assert image.flags.c_contiguous and (header.height, header.width) == expected.shape[:2]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *[(mode, kind) for mode in ("L", "LA", "P", "1", "RGBA") for kind in ("PNG", "TIFF")],
+        *[("CMYK", "JPEG"), ("CMYK", "TIFF"), ("L", "JPEG"), ("P", "BMP")],
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, mode, kind):
+    Image.fromarray(PIXELS).convert(mode).save(tmp_path / "a.png", kind)
+    with Image.open(tmp_path / "a.png") as image:
+        expected = np.asarray(image.convert("RGB"))
+        np.testing.assert_array_equal(as_rgb(image), expected)
+    np.testing.assert_allclose(read_image(tmp_path / "a.png").astype(int), expected, atol=3)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_12_bit_data_is_bright_with_one_scale_for_the_set(tmp_path, suffix):
+    bright, dim, plain = (tmp_path / f"{name}{suffix}" for name in "abc")
+    cv2.imwrite(str(bright), RAMP)
+    cv2.imwrite(str(dim), np.dstack([RAMP * 0, RAMP // 4, RAMP // 2]))
+    write_image(plain, PIXELS)
+    intensity = measure_intensity([bright, dim, plain])
+    assert intensity == pytest.approx((0, 4095), abs=15)
+    assert intensity == measure_intensity([plain, dim, bright])
+    assert read_image(bright, intensity).mean() == pytest.approx(128, abs=1)
+    assert read_image(dim, intensity)[-1, -1].tolist() == [128, 64, 0]
+    np.testing.assert_array_equal(read_image(plain, intensity), PIXELS)
+    np.testing.assert_array_equal(read_image(bright, intensity), as_rgb(RAMP, intensity))
+    assert read_image(bright)[-1, -1].tolist() == [255] * 3
+    assert measure_intensity([plain]) is None
+
+
+def test_big_endian_tiff_as_imagej_writes_it(tmp_path):
+    Image.fromarray(RAMP.astype(">u2")).save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), as_rgb(RAMP, (0, 4095)))
+
+
+def test_float_tiff_with_gaps(tmp_path):
+    values = np.dstack([RAMP / 4095] * 3).astype(np.float32)
+    values[0, 0] = np.nan
+    cv2.imwrite(str(tmp_path / "a.tif"), values, [cv2.IMWRITE_TIFF_COMPRESSION, 1])
+    assert measure_intensity([tmp_path / "a.tif"]) == pytest.approx((0, 1), abs=0.01)
+    assert read_image(tmp_path / "a.tif")[[0, 32, 63], [0, 0, 63], 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_deep_colour_tiff_in_either_order_of_bands(tmp_path, planar):
+    path = write_tiff(tmp_path / "a.tif", PIXELS.transpose(2, 0, 1).astype(np.uint16) * 257, 2, planar=planar)
+    np.testing.assert_array_equal(read_image(path), PIXELS)
+
+
+def test_arrays_in_memory():
+    np.testing.assert_array_equal(as_rgb(np.dstack([PIXELS, PIXELS[..., 0]])), PIXELS)
+    np.testing.assert_array_equal(as_rgb(PIXELS / 255), PIXELS)
+    np.testing.assert_array_equal(as_rgb(PIXELS[..., :1]), PIXELS[..., [0, 0, 0]])
+    with pytest.raises(UserError, match=r"\(3, 24, 40\)"):
+        as_rgb(PIXELS.transpose(2, 0, 1))
+
+
+def test_stacks_and_extra_bands_are_named(tmp_path):
+    page = Image.fromarray(RAMP)
+    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
+    with pytest.raises(UserError, match=r"stack\.tif: a stack"):
+        read_image(tmp_path / "stack.tif")
+    with pytest.raises(UserError, match=r"nir\.tif: 4 bands"):
+        read_image(write_tiff(tmp_path / "nir.tif", np.stack([RAMP] * 4), 2, [0]))
+    with pytest.raises(UserError, match=r"many\.tif: 6 bands"):
+        read_image(write_tiff(tmp_path / "many.tif", np.stack([RAMP] * 6), 1, [0] * 5))
+    page.save(tmp_path / "pyramid.tif", save_all=True, append_images=[Image.fromarray(RAMP[::2, ::2])])
+    assert read_image(tmp_path / "pyramid.tif").shape == (64, 64, 3)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".bmp", ".webp"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("share", [0, 0.01, 0.7])
+def test_a_file_cut_short_is_named(tmp_path, suffix, share):
+    path = tmp_path / f"cut{suffix}"
+    write_image(path, np.tile(PIXELS, (2, 2, 1)))
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    for read in (read_image, check_image):
+        with pytest.raises(UserError, match=f"cut{suffix}: "):
+            read(str(path))
+
+
+def test_the_pixel_limit_comes_from_the_header(tmp_path):
+    def claim(side):
+        write_image(tmp_path / "a.png", PIXELS)
+        data = (tmp_path / "a.png").read_bytes()
+        chunk = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+        (tmp_path / "a.png").write_bytes(data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:])
+        return tmp_path / "a.png"
+
+    assert read_header(claim(30_000)).width == 30_000
+    with pytest.raises(UserError, match="40000 × 40000 is over the limit"):
+        read_image(claim(40_000))
+
+
+def test_listing_skips_hidden_files_and_circular_links(tmp_path):
+    for name in ("b.JPG", "a/c.png", "._b.JPG", "__MACOSX/d.jpg", ".cache/e.jpg"):
+        write_image(tmp_path / name, PIXELS)
+    (tmp_path / "a" / "up").symlink_to(tmp_path)
+    assert list_images(tmp_path) == [tmp_path / "a/c.png", tmp_path / "b.JPG"]
+
+
+def test_boxes_are_drawn_on_a_copy():
+    image = np.zeros((100, 200, 3), np.uint8)
+    drawn = draw_boxes(image, [[20, 40, 60, 90], [150, -5, 300, 50]], [0, 1], ["a", "b"], [0.9, 0.5])
+    assert tuple(drawn[90, 40]) == class_colour(0) != class_colour(1) == tuple(drawn[50, 170])
+    assert not image.any() and not drawn[45:85, 25:55].any()
+    assert draw_boxes(image[:3, :3], [[0, 0, 2, 2]], [0], ["a long name"]).shape == (3, 3, 3)
+    assert not draw_boxes(image, [], [], ["a"]).any()
+
+
+def test_non_latin_names_get_their_own_letters():
+    image = np.zeros((100, 200, 3), np.uint8)
+    first, second = (draw_boxes(image, [[20, 40, 60, 90]], [0], [name]) for name in ("кот", "ток"))
+    assert (first != second).any()
+
+
+def test_contact_sheet_keeps_order_and_shape():
+    sheet = contact_sheet([np.full((10, 40, 3), 100 + index, np.uint8) for index in range(3)], 2, 50)
+    assert sheet.shape == (100, 100, 3)
+    assert sheet[[25, 25, 75, 75, 5], [25, 75, 25, 75, 25], 0].tolist() == [100, 101, 102, 32, 32]
