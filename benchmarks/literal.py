@@ -150,9 +150,7 @@ class SBDet(nn.Module):
                 kept[i] = x
         # The order in which orientations become plain channels is free; this is r2mm's.
         maps = [self.rows[22 + i](kept[row]).transpose(1, 2).flatten(1, 2) for i, row in enumerate((15, 18, 21))]
-        return [t(x) for t, x in zip(self.cls, maps, strict=True)], [
-            t(x) for t, x in zip(self.box, maps, strict=True)
-        ]
+        return [t(x) for t, x in zip(self.cls, maps, strict=True)], [t(x) for t, x in zip(self.box, maps, strict=True)]
 
 
 def r2net_classifier(size: str = "n", classes: int = 1000) -> nn.Module:

@@ -22,7 +22,6 @@ LOCATIONS = {
         "METRICS": ["r2mm.engine.metrics"],
         "OPTIM_WRAPPERS": ["r2mm.engine.optimizer"],
         "OPTIM_WRAPPER_CONSTRUCTORS": ["r2mm.engine.optimizer"],
-        "RUNNERS": ["r2mm.engine.runner"],
     },
 }
 

@@ -131,11 +131,7 @@ def _read_cifar(folder: Folder) -> ClassifiedImages | None:
 
     def read_records(path: Path) -> np.ndarray:
         data = np.frombuffer(read_bytes(str(path), MAX_ARRAY_BYTES), np.uint8)
-        if (
-            not data.size
-            or data.size % record_bytes
-            or data[label_bytes - 1 :: record_bytes].max() >= len(classes)
-        ):
+        if not data.size or data.size % record_bytes or data[label_bytes - 1 :: record_bytes].max() >= len(classes):
             raise UserError(f"{path}: cut short, or not a binary CIFAR file of {len(classes)} classes")
         return data.reshape(-1, record_bytes)
 
@@ -171,9 +167,7 @@ def _read_class_folders(folder: Folder) -> ClassifiedImages | None:
         folder.note("classes with no image in train", name)
     numbers = {name: number for number, name in enumerate(classes)}
     splits: dict[str, ClassifiedSplit] = {
-        split: ClassifiedSplit(
-            list(found[split]), np.array([numbers[n] for n in found[split].values()], np.int64)
-        )
+        split: ClassifiedSplit(list(found[split]), np.array([numbers[n] for n in found[split].values()], np.int64))
         for split in ("train", "val", "test")
         if split in found
     }

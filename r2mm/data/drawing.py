@@ -46,9 +46,7 @@ def draw_boxes(
     order = range(len(corners)) if confidences is None else np.argsort(-confidences, kind="stable").tolist()
     for index in order:
         label = numbers[index]
-        text = " ".join(classes[label].split()) + (
-            "" if confidences is None else f" {confidences[index]:.2f}"
-        )
+        text = " ".join(classes[label].split()) + ("" if confidences is None else f" {confidences[index]:.2f}")
         caption = _caption(text, _font_file(classes[label]), text_size, label)[:height, :width]
         rows, columns = caption.shape[:2]
         left, top = min(corners[index, 0], width - columns), max(corners[index, 1] - rows, 0)
@@ -88,9 +86,7 @@ def _caption(text: str, font_file: str | None, size: int, label: int) -> np.ndar
     colour, margin = class_colour(label), size // 5
     caption = Image.new("RGB", (int(font.getlength(text)) + 2 * margin, size + margin + 1), colour)
     is_light = np.dot(colour, (0.3, 0.59, 0.11)) > 120
-    ImageDraw.Draw(caption).text(
-        (margin, size - margin // 2), text, "black" if is_light else "white", font, "ls"
-    )
+    ImageDraw.Draw(caption).text((margin, size - margin // 2), text, "black" if is_light else "white", font, "ls")
     return np.asarray(caption)
 
 
@@ -107,7 +103,5 @@ def contact_sheet(images: Sequence[np.ndarray], columns: int = 4, cell: int = 48
             index % columns * cell + (cell - width) // 2,
         )
         method = cv2.INTER_AREA if scale < 1 else cv2.INTER_NEAREST
-        sheet[top : top + height, left : left + width] = cv2.resize(
-            image, (width, height), interpolation=method
-        )
+        sheet[top : top + height, left : left + width] = cv2.resize(image, (width, height), interpolation=method)
     return sheet

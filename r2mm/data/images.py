@@ -98,9 +98,7 @@ def read_header(path: str | Path) -> Header:
     except (OSError, SyntaxError, ValueError, LookupError, TypeError, struct.error) as error:
         raise UserError(f"{path}: {getattr(error, 'strerror', None) or 'damaged image header'}") from None
     if header.width * header.height > MAX_PIXELS:
-        raise UserError(
-            f"{path}: {header.width} × {header.height} is over the limit of {MAX_PIXELS:,} pixels"
-        )
+        raise UserError(f"{path}: {header.width} × {header.height} is over the limit of {MAX_PIXELS:,} pixels")
     return header._replace(width=header.height, height=header.width) if header.orientation > 4 else header
 
 
@@ -195,13 +193,7 @@ def _read_with_opencv(path: str, header: Header) -> np.ndarray | None:
     # imread can fill our array, where imdecode makes a second. But it pads a JPEG that is cut short,
     # and cannot open every path.
     can_open = path.isascii() or (os.name == "posix" and path.isprintable())
-    if (
-        _IMREAD_FILLS
-        and can_open
-        and not header.deep
-        and header.orientation == 1
-        and _seems_whole(path, header)
-    ):
+    if _IMREAD_FILLS and can_open and not header.deep and header.orientation == 1 and _seems_whole(path, header):
         pixels = cv2.imread(path, np.empty((header.height, header.width, 3), np.uint8), flags)
     else:
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags)

@@ -61,9 +61,7 @@ class Sample:
     @classmethod
     def of(cls, path: str | Path, width: int, height: int, boxes: ArrayLike, labels: ArrayLike) -> "Sample":
         """A sample of ordinary boxes: none difficult, no crowd, no masks."""
-        corners = (
-            np.asarray(boxes, np.float32).reshape(-1, 4).clip(0, np.array([width, height] * 2, np.float32))
-        )
+        corners = np.asarray(boxes, np.float32).reshape(-1, 4).clip(0, np.array([width, height] * 2, np.float32))
         return cls(
             str(path) if os.path.isabs(path) else str(Path(path).absolute()),  # noqa: PTH117 (Path is slow)
             int(width),
@@ -78,9 +76,7 @@ class Sample:
 
 def choose_held_out(names: Sequence[str], groups: Sequence[int], count: int) -> set[int]:
     """Indices of `count` items, the same share of each group, chosen by a hash of their names."""
-    hashes = [
-        hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).digest() for name in names
-    ]
+    hashes = [hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).digest() for name in names]
     sizes, seen = Counter(groups), Counter[int]()
     priority = {}
     for index in sorted(range(len(names)), key=hashes.__getitem__):

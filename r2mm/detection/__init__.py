@@ -1,0 +1,1 @@
+"""The networks of ``r2mm.models`` as mmdet components, with their assignment and losses."""

@@ -100,9 +100,7 @@ def _two_steps(x: Tensor, weight: Tensor, rolls: Tensor, taps: Tensor, stride: i
     return spatial_conv(pointwise_conv(x, weight, rolls), taps, stride, centered, taps.shape[0])
 
 
-def separable_conv(
-    x: Tensor, weight: Tensor, rolls: Tensor, taps: Tensor, stride: int, centered: bool
-) -> Tensor:
+def separable_conv(x: Tensor, weight: Tensor, rolls: Tensor, taps: Tensor, stride: int, centered: bool) -> Tensor:
     """A pointwise convolution by ``weight``, then a depthwise one by ``taps``."""
     if not torch.jit.is_scripting():
         if x.shape[1] <= routes_for(x).merge_up_to:

@@ -83,9 +83,7 @@ def _output(x, weight, bias, stats, out, rows, C: tl.constexpr, ROWS: tl.constex
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _parameter_grads(
-    x, weight, bias, stats, grad, sums, rows, C: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
-):
+def _parameter_grads(x, weight, bias, stats, grad, sums, rows, C: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
     of_weight, of_bias = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
     for start in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         offsets, inside = _tile(start, rows, C, ROWS, COLS)

@@ -86,9 +86,7 @@ class SymmetricConv2d(nn.Conv2d):
         # An axis that the symmetry never reverses needs no centring.
         reversed_axes = (symmetry != "hflip", symmetry != "vflip")
         self.centered_stride = [s if flag else 1 for s, flag in zip(self.stride, reversed_axes, strict=True)]
-        self.remaining_dilation = [
-            1 if s > 1 else d for s, d in zip(self.centered_stride, self.dilation, strict=True)
-        ]
+        self.remaining_dilation = [1 if s > 1 else d for s, d in zip(self.centered_stride, self.dilation, strict=True)]
 
     def _require_square(self, *options: str) -> None:
         for option in options if _turn in generators(self.symmetry) else ():

@@ -46,9 +46,7 @@ def symmetrize(
         cause = str(error).partition("\n")[0]
         if example is not None:
             raise UserError(f"the model fails on the example, or on it turned or flipped: {cause}") from error
-        report[""] = (
-            f"not measured, as the model fails on noise of size {DEFAULT_SIZE} ({cause}): pass example="
-        )
+        report[""] = f"not measured, as the model fails on noise of size {DEFAULT_SIZE} ({cause}): pass example="
     return model, {name: report[name] for name, _ in model.named_modules() if name in report}
 
 
@@ -65,9 +63,7 @@ def _convert(conv: Any, symmetry: str) -> SymmetricConv2d:
 
 
 def _noise_for(convolutions: list[nn.Conv2d]) -> Tensor:
-    channels, device = (
-        (convolutions[0].in_channels, convolutions[0].weight.device) if convolutions else (3, None)
-    )
+    channels, device = (convolutions[0].in_channels, convolutions[0].weight.device) if convolutions else (3, None)
     generator = torch.Generator().manual_seed(0)
     return torch.randn(1, channels, DEFAULT_SIZE, DEFAULT_SIZE, generator=generator).to(device)
 

@@ -1,6 +1,6 @@
 """From a head's maps to boxes. Boxes are xyxy, in the input's pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,9 +33,7 @@ def decode_boxes(side_logits: Tensor, centers: Tensor, strides: Tensor) -> Tenso
     return torch.cat([centers - distances[..., :2], centers + distances[..., 2:]], -1)
 
 
-def decode(
-    class_maps: Sequence[Tensor], side_maps: Sequence[Tensor], strides: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+def decode(class_maps: Sequence[Tensor], side_maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor, Tensor]:
     """A box ``(N, points, 4)`` and class scores ``(N, points, classes)`` for every point."""
     boxes = decode_boxes(flatten_levels(side_maps), *cell_centers(side_maps, strides))
     return boxes, flatten_levels(class_maps).sigmoid()
@@ -53,3 +51,9 @@ def suppress(
     boxes = boxes[points]
     kept = batched_nms(boxes, scores, labels, iou)[:limit]
     return boxes[kept], scores[kept], labels[kept]
+
+
+def nms_settings(test_cfg: Mapping | None) -> tuple[float, float, int]:
+    """The arguments of ``suppress`` from an mmdet ``test_cfg``."""
+    cfg = test_cfg or {}
+    return cfg.get("score_thr", 0.001), cfg.get("nms", {}).get("iou_threshold", 0.7), cfg.get("max_per_img", 300)

@@ -24,6 +24,11 @@ class SBDetHead(nn.Module):
     """Per level, class logits ``(N, classes, H, W)`` and side logits ``(N, 4 * BINS, H, W)``.
 
     The sides are left, top, right and bottom; each is a distribution over distances, in cells.
+
+    Args:
+        class_width: The class towers' channels, which otherwise grow with the classes.
+        box_slope: How fast the first side logits fall with distance. At 0, as in YOLOv8, every box starts
+            15 cells wide, and short runs spend many of their steps shrinking them.
     """
 
     def __init__(
@@ -31,6 +36,7 @@ class SBDetHead(nn.Module):
         num_classes: int,
         in_channels: Sequence[int] | int,
         strides: Sequence[int] = (8, 16, 32),
+        class_width: int | None = None,
         box_slope: float = 0.0,
     ) -> None:
         super().__init__()
@@ -38,7 +44,8 @@ class SBDetHead(nn.Module):
         if len(widths) != len(strides):
             raise UserError(f"the head has {len(widths)} in_channels but {len(strides)} strides")
         self.num_classes, self.strides = num_classes, tuple(strides)
-        box_width, class_width = max(4 * BINS, widths[0] // 4), max(widths[0], min(num_classes, 100))
+        box_width = max(4 * BINS, widths[0] // 4)
+        class_width = class_width or max(widths[0], min(num_classes, 100))
         self.box_towers = nn.ModuleList(self.box_tower(width, box_width) for width in widths)
         self.class_towers = nn.ModuleList(self.class_tower(width, class_width) for width in widths)
         with torch.no_grad():

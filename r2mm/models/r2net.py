@@ -100,9 +100,7 @@ class R2NetClassifier(StagedClassifier):
             else TransferBlock(fields, width, group)
         )
         final = nn.Sequential(transfer, ConvNormAct(nn.Conv2d(width, 1280, 1, bias=False), 1280))
-        super().__init__(
-            stem, stages, final, channels, strides, 1280, in_chans, num_classes, global_pool, drop_rate
-        )
+        super().__init__(stem, stages, final, channels, strides, 1280, in_chans, num_classes, global_pool, drop_rate)
 
 
 default_cfgs = generate_default_cfgs(

@@ -24,9 +24,7 @@ def test_idx_files_and_a_stratified_hold_out(tmp_path):
     (tmp_path / "train-labels.idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 100) + labels.tobytes())
     data = read_classified(tmp_path).for_training()
     val = data.split("val")
-    assert (
-        val.images.shape == (10, 2, 3, 1) and len(data.held_out) == 10 and len(data.split("train+val")) == 100
-    )
+    assert val.images.shape == (10, 2, 3, 1) and len(data.held_out) == 10 and len(data.split("train+val")) == 100
     assert val.labels.tolist() == val.images[:, 0, 0, 0].tolist() == [0] * 7 + [1] * 3
     assert data.with_classes(["1", "0"]).split("val").labels.tolist() == [1] * 7 + [0] * 3
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images)[:-12])

@@ -44,9 +44,7 @@ def write_tiff(path, bands, photometric, extra_samples=(), planar=False):
         if len(packed) > 4:
             body, packed = body + packed, struct.pack("<I", 8 + len(body))
         entries += struct.pack("<HHI4s", tag, 3, len(values), packed)
-    path.write_bytes(
-        b"II*\0" + struct.pack("<I", 8 + len(body)) + body + bytes([len(tags), 0]) + entries + bytes(4)
-    )
+    path.write_bytes(b"II*\0" + struct.pack("<I", 8 + len(body)) + body + bytes([len(tags), 0]) + entries + bytes(4))
     return path
 
 

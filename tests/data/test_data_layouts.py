@@ -66,10 +66,7 @@ DIVIDED = {
         {
             "annotations/instances_train2017.json": coco("a.jpg"),
             "annotations/instances_val2017.json": coco("b.jpg", categories=((7, "cat"), (0, "dog"))),
-            **{
-                f"annotations/{kind}_val2017.json": ""
-                for kind in ("captions", "person_keypoints", "image_info")
-            },
+            **{f"annotations/{kind}_val2017.json": "" for kind in ("captions", "person_keypoints", "image_info")},
         },
     ),
     "coco cvat": (
@@ -113,8 +110,7 @@ DIVIDED = {
     "yolo roboflow": (
         ["train/images/a.jpg", "valid/images/b.jpg"],
         {
-            "data.yaml": NAMES
-            + "nc: 2\ntrain: ../train/images\nval: ../valid/images\ntest: ../test/images\n",
+            "data.yaml": NAMES + "nc: 2\ntrain: ../train/images\nval: ../valid/images\ntest: ../test/images\n",
             "train/labels/a.txt": YOLO,
             "valid/labels/b.txt": "1 0.1 0.2 0.3 0.2 0.2 0.8\n",
             "README.roboflow.txt": "Exported on a Monday\n",
@@ -123,8 +119,7 @@ DIVIDED = {
     "yolo stale yaml": (
         ["images/one/a.jpg", "images/two/b.jpg"],
         {
-            "d.yml": "path: C:\\old\ntrain: C:\\old\\images\\one\nval: [two.txt]\ntest:\n"
-            "names:\n 0: no\n 1: dog\n",
+            "d.yml": "path: C:\\old\ntrain: C:\\old\\images\\one\nval: [two.txt]\ntest:\nnames:\n 0: no\n 1: dog\n",
             "two.txt": "data/images/two/b.jpg\n",
             "labels/one/a.txt": YOLO,
             "labels/two/b.txt": YOLO,
@@ -341,9 +336,7 @@ def test_bccd_gives_the_same_boxes_in_every_layout(real_data, tmp_path):
         for sample in samples:
             low, high = np.hsplit(sample.boxes / ([sample.width, sample.height] * 2), 2)
             rows = np.column_stack([sample.labels, (low + high) / 2, high - low])
-            texts[f"labels/{Path(sample.path).stem}.txt"] = "\n".join(
-                " ".join(f"{v:g}" for v in r) for r in rows
-            )
+            texts[f"labels/{Path(sample.path).stem}.txt"] = "\n".join(" ".join(f"{v:g}" for v in r) for r in rows)
     (make(tmp_path / "yolo", [], texts) / "images").symlink_to(real_data / "bccd/JPEGImages")
     for layout in ("coco", "yolo"):
         data = read_dataset(tmp_path / layout)

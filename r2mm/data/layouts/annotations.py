@@ -48,9 +48,7 @@ class Contents(NamedTuple):
 def build_dataset(folder: Folder, layout: str, contents: Contents) -> LabelledImages:
     splits = _settle_splits(folder, contents.splits)
     if not splits:
-        raise UserError(
-            f"{folder.root}: no image has {layout.upper()} labels; {'; '.join(folder.problems())}"
-        )
+        raise UserError(f"{folder.root}: no image has {layout.upper()} labels; {'; '.join(folder.problems())}")
     annotations = [annotation for split in splits.values() for annotation in split]
     named = {box.name for annotation in annotations for box in annotation.boxes}
     classes = tuple(dict.fromkeys([*contents.classes, *sorted(named)]))

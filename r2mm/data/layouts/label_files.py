@@ -14,9 +14,7 @@ Listing = tuple[str | None, str, list[str]]  # split, the file or folder that sa
 def image_of(folder: Folder, label_file: str, name: str) -> str | None:
     """The image called `name` that goes with a label file: never a namesake in another split."""
     image = folder.find_image(name, label_file)
-    return (
-        image if image and len({folder.split_of(image), folder.split_of(label_file)} - {None}) < 2 else None
-    )
+    return image if image and len({folder.split_of(image), folder.split_of(label_file)} - {None}) < 2 else None
 
 
 def find_lists(folder: Folder) -> dict[str, str | None]:

@@ -25,14 +25,11 @@ def read_yolo(folder: Folder) -> Contents | None:
     listings = _configured_splits(folder, config_path, config)
     lists = find_lists(folder)
     name_lists: dict[str, Names] = {
-        parent_of(path): dict(enumerate(map(class_name, read_lines(path))))
-        for path in folder.ending_in(*_NAME_LISTS)
+        parent_of(path): dict(enumerate(map(class_name, read_lines(path)))) for path in folder.ending_in(*_NAME_LISTS)
     }
     if config:
         name_lists = {parent_of(config_path): _configured_names(config_path, config)}
-    texts = [
-        path for path in folder.ending_in(".txt") if path not in lists and not path.endswith(_NAME_LISTS)
-    ]
+    texts = [path for path in folder.ending_in(".txt") if path not in lists and not path.endswith(_NAME_LISTS)]
     images = {path: image_of(folder, path, path) for path in texts}
     label_folders = {parent_of(path) for path, image in images.items() if image}
     if not (config or label_folders):

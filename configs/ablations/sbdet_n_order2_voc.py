@@ -1,0 +1,4 @@
+# SBDet-n on a group of 2 rotations
+_base_ = "../sbdet/sbdet_n_voc.py"
+
+model = dict(backbone=dict(group_order=2))

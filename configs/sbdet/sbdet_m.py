@@ -1,0 +1,4 @@
+# SBDet-m on your own data
+_base_ = "sbdet_n.py"
+
+model = dict(backbone=dict(size="m"))

@@ -1,0 +1,7 @@
+# Exactly equivariant SBDet-n on BCCD; change the backbone's size for s or m
+_base_ = "sbdet_n_bccd.py"
+
+model = dict(
+    backbone=dict(size="n", equivariance="strict", centered=True),
+    bbox_head=dict(type="SBDetExactHead"),
+)

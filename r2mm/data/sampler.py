@@ -1,0 +1,31 @@
+"""A sampler that gives each sample its own seed, so that no draw depends on workers or on a resume."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+from mmdet.registry import DATA_SAMPLERS
+from mmengine.dataset import DefaultSampler
+
+
+class Draw(int):
+    """An index that also tells a loader worker, which never sees the runner, where training stands."""
+
+    seed: tuple[int, ...]
+    epochs_left: float  # this one included
+
+    def seed_transforms(self) -> None:
+        np.random.seed(self.seed)
+        random.seed(np.random.randint(2**31))
+
+
+@DATA_SAMPLERS.register_module()
+class SeededSampler(DefaultSampler):
+    max_epochs = float("inf")  # the runner sets it
+
+    def __iter__(self) -> Iterator[Draw]:
+        for position, index in enumerate(super().__iter__()):
+            draw = Draw(index)
+            draw.seed = (self.seed, self.epoch, position * self.world_size + self.rank)
+            draw.epochs_left = self.max_epochs - self.epoch
+            yield draw

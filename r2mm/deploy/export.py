@@ -1,0 +1,122 @@
+"""Write a checkpoint as ONNX, as a ``torch.export`` program or as safetensors, and check what was written."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from r2mm.checkpoint import CARD_KEY, ModelCard, locate, write_atomically
+from r2mm.data.resizing import MULTIPLE
+from r2mm.deploy.fuse import fuse
+from r2mm.deploy.loading import Normalized, load_network
+from r2mm.deploy.runtimes import onnx_session
+from r2mm.errors import UserError
+from r2mm.layers.execution import Routes
+from r2mm.models.base import StagedClassifier
+from r2mm.models.detector import DenseDetector
+
+FORMATS = ("onnx", "pt2", "safetensors")
+TOLERANCE = 1e-3  # of the largest output
+HALF_TOLERANCE = 5e-2
+
+
+def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
+    inner = getattr(network, "net", network)
+    return isinstance(inner, DenseDetector | StagedClassifier) and card.input_size % MULTIPLE == 0
+
+
+def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:
+    """The fused network, with a dynamic batch and, where it allows, any size in multiples of 32."""
+    shape: dict[int, Any] = {0: torch.export.Dim("batch", max=4096)}
+    example = torch.rand(2, card.channels, card.input_size, card.input_size)
+    if _takes_any_size(network, card):
+        shape |= {
+            axis: MULTIPLE * torch.export.Dim(name, min=1, max=1024) for axis, name in ((2, "rows"), (3, "columns"))
+        }
+        example = torch.rand(2, card.channels, 3 * MULTIPLE, 5 * MULTIPLE)
+    plain = fuse(network, Routes()).to(memory_format=torch.contiguous_format)
+    return torch.export.export(plain, (example,), dynamic_shapes=(shape,))
+
+
+def to_onnx(program: torch.export.ExportedProgram, card: ModelCard) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    outputs = ["boxes", "scores"] if card.task == "detect" else ["logits"]
+    exported: Any = torch.onnx.export(program, input_names=["images"], output_names=outputs, dynamo=True, verbose=False)
+    model = exported.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    fit = "long side to input_size, centred on grey 114, to multiples of 32" if card.task == "detect" else "centre crop"
+    metadata = {
+        CARD_KEY: json.dumps(card.to_plain()),
+        "classes": json.dumps(card.classes),
+        "preprocessing": json.dumps({"input": "NCHW, RGB / 255", "input_size": card.input_size, "fit": fit}),
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    return model.SerializeToString()
+
+
+def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCard) -> float:
+    """The largest error against PyTorch, relative to the largest output, on a shape that tracing never saw."""
+    wider = MULTIPLE * _takes_any_size(network, card)
+    noise = torch.rand(3, card.channels, 12, 12, generator=torch.Generator().manual_seed(0))
+    images = nn.functional.interpolate(noise, (card.input_size, card.input_size + wider), mode="bilinear")
+    expected, found = (out if isinstance(out, list | tuple) else [out] for out in (network(images), run(images)))
+    errors = ((torch.as_tensor(b) - a).abs().max() / a.abs().max() for a, b in zip(expected, found, strict=True))
+    return float(torch.stack(list(errors)).max())
+
+
+@torch.no_grad()
+def export(source: str | Path, target: Path) -> float:
+    """Write the format that ``target``'s suffix names, if it agrees with PyTorch. Gives the difference."""
+    card, network = load_network(source)
+    kind = target.suffix.removeprefix(".")
+    if kind not in FORMATS:
+        raise UserError(f"{target}: the name must end in .onnx, .pt2 or .safetensors")
+    if kind != "safetensors" and not isinstance(network, DenseDetector | Normalized):
+        raise UserError(f"{source} is a {card.model['type']} with mmdet's parts, which only mmdeploy can export")
+    stored, differences = json.dumps(card.to_plain()), []
+
+    def write(path: Path) -> None:
+        runs: list[Callable[[Tensor], Any]]
+        if kind == "safetensors":
+            state = getattr(network, "net", network).state_dict()
+            # Norm statistics can leave float16's range, and are few.
+            small = {key: (value.half() if value.ndim > 1 else value).contiguous() for key, value in state.items()}
+            path.write_bytes(safetensors.torch.save(small, {CARD_KEY: stored}))
+            runs = [load_network(path)[1]]
+        elif kind == "pt2":
+            torch.export.save(program := to_program(network, card), path, extra_files={f"{CARD_KEY}.json": stored})
+            runs = [program.module()]
+        else:
+            path.write_bytes(model := to_onnx(to_program(network, card), card))
+            sessions = [onnx_session(model, name) for name in ("onnxruntime", "openvino") if find_spec(name)]
+            runs = [lambda images, session=session: session(images.numpy()) for session in sessions]  # type: ignore[misc]
+        differences.append(max(_difference(network, run, card) for run in runs))
+        if not differences[0] < (HALF_TOLERANCE if kind == "safetensors" else TOLERANCE):
+            raise UserError(f"the export differs from PyTorch by {differences[0]:.1e}, so {target} was not written")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's exporters warn about their own internals
+        write_atomically(target, write)
+    return differences[0]
+
+
+def targets(source: str, out: Path | None, formats: list[str] | None) -> list[Path]:
+    """The files to write: ``out`` itself if it names a format, or else one per format in that folder."""
+    path = locate(source)
+    if out and out.suffix.removeprefix(".") in FORMATS:
+        found = [out.with_suffix(f".{kind}") for kind in formats] if formats else [out]
+    else:
+        folder = out or (path.parent if Path(source).is_file() else Path())
+        found = [folder / f"{path.stem}.{kind}" for kind in formats or ("onnx", "pt2")]
+    if path.resolve() in [target.resolve() for target in found]:
+        raise UserError(f"the export would replace {source}: choose another --out")
+    return found

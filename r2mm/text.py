@@ -1,0 +1,19 @@
+"""Users' text stays text, wherever we write it."""
+
+
+def printable(text: object) -> str:
+    """Text with no control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def spreadsheet_text(text: str) -> str:
+    """A CSV cell that a spreadsheet does not take for a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def table(rows: list[list[object]]) -> str:
+    """A Markdown table, aligned so that it also reads well in a terminal. The first row is the header."""
+    cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
