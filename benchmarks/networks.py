@@ -20,6 +20,7 @@ from benchmarks.timing import interleaved
 from r2mm.checkpoint import ModelCard
 from r2mm.deploy.export import to_onnx, to_program
 from r2mm.deploy.runtimes import onnx_session
+from r2mm.layers.replay import GraphReplay
 from r2mm.models.detector import sbdet
 
 PEERS = ("yolov8n", "yolov8s", "yolov8m", "yolo26n")
@@ -64,7 +65,7 @@ class Case:
 
 def _loss(model: nn.Module, images: Tensor, half: bool) -> Tensor:
     with torch.autocast(images.device.type, torch.bfloat16, enabled=half):
-        outputs = getattr(model, "maps", model)(images)
+        outputs = getattr(model, "replay", getattr(model, "maps", model))(images)
     return sum(output.float().mean() for output in tree_leaves(outputs) if output.requires_grad)
 
 
@@ -86,6 +87,8 @@ def _saved_mib(model: nn.Module, images: Tensor, half: bool) -> float:
 
 
 def _peak_mib(step: Callable[[], None]) -> float:
+    """Of the second step: the first includes cuDNN's trials, and the second the capture of any graph."""
+    step()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
@@ -103,10 +106,15 @@ def training(case: Case) -> Iterator[Row]:
     models, images = {"baseline": case.baseline(), "r2mm": case.ours(), **peers}, case.images()
     if case.size == "n" and not case.classifier:
         models["with_cp"] = case.ours(with_cp=True)
+    if images.is_cuda:  # as `r2mm train` runs it
+        models["no graphs"] = case.ours()
+        models["r2mm"].replay = GraphReplay(models["r2mm"], "forward" if case.classifier else "maps")
     steps = {name: partial(_step, model, images, case.half) for name, model in models.items()}
+    if images.is_cuda:
+        memory = {name: _peak_mib(step) for name, step in steps.items()}
     yield f"{case.name('train step', 'bfloat16')} (ms)", _milliseconds(steps, case)
-    if case.device.type == "cuda":
-        yield "  its peak memory (MiB)", {name: _peak_mib(step) for name, step in steps.items()}
+    if images.is_cuda:
+        yield "  its peak memory (MiB)", memory
     else:
         yield "  its saved activations (MiB)", {name: _saved_mib(m, images, case.half) for name, m in models.items()}
 

@@ -33,18 +33,16 @@ class SBDetHead(head.SBDetHead):
         self.test_cfg = test_cfg
 
     def loss(self, maps: Sequence[Tensor], data_samples: Any) -> dict[str, Tensor]:
-        """``data_samples`` is mmdet's list, or targets that the loader has padded already."""
-        if isinstance(data_samples, Mapping):
-            return self._losses(*self(maps), data_samples)  # type: ignore[call-arg]
-        return self.loss_by_feat(*self(maps), [sample.gt_instances for sample in data_samples])  # type: ignore
+        class_maps, side_maps = self(maps)
+        return self.loss_by_feat(class_maps, side_maps, data_samples)
 
     def loss_by_feat(
-        self, class_maps: list[Tensor], side_maps: list[Tensor], batch_gt_instances: list[InstanceData], *_: Any
+        self, class_maps: list[Tensor], side_maps: list[Tensor], targets: Any, *_: Any
     ) -> dict[str, Tensor]:
-        boxes, labels = ([truth[key] for truth in batch_gt_instances] for key in ("bboxes", "labels"))
-        return self._losses(class_maps, side_maps, pad_targets(boxes, labels))
-
-    def _losses(self, class_maps: list[Tensor], side_maps: list[Tensor], targets: Mapping) -> dict[str, Tensor]:
+        """``targets`` is mmdet's list of samples or of instances, or the result of ``pad_targets``."""
+        if not isinstance(targets, Mapping):
+            truths = [getattr(one, "gt_instances", one) for one in targets]
+            targets = pad_targets([truth.bboxes for truth in truths], [truth.labels for truth in truths])
         with torch.autocast(class_maps[0].device.type, enabled=False):
             losses = detection_losses(class_maps, side_maps, self.strides, targets["boxes"], targets["labels"])
         # The recipe's learning rate is for a sum over the batch, and DDP averages over processes.

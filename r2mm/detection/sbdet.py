@@ -7,10 +7,12 @@ import torch
 from mmdet.models import BaseDetector, DetDataPreprocessor, SingleStageDetector
 from mmdet.registry import MODELS
 from mmengine.dataset import COLLATE_FUNCTIONS
+from torch import Tensor
 
 from r2mm.detection import backbones, heads  # noqa: F401
-from r2mm.models.detector import assemble
-from r2mm.models.neck import SBDetNeck
+from r2mm.layers.replay import GraphReplay
+from r2mm.models.detector import DenseDetector, assemble
+from r2mm.models.neck import PathAggregation, SBDetNeck
 from r2mm.models.yolov8 import YOLOv8Neck
 
 MODELS.register_module(module=SBDetNeck)
@@ -35,6 +37,16 @@ class SBDet(SingleStageDetector):
         self.train_cfg, self.test_cfg = train_cfg, test_cfg
         head = {**bbox_head, "test_cfg": test_cfg}
         self.backbone, self.neck, self.bbox_head = assemble(backbone, neck, head, MODELS.build)
+        self.replay: GraphReplay | None = None
+
+    def use_cuda_graphs(self) -> None:
+        if isinstance(self.neck, PathAggregation) and not (self.backbone.with_cp or self.neck.with_cp):
+            self.replay = GraphReplay(DenseDetector(self.backbone, self.neck, self.bbox_head), "maps")
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: Any) -> dict[str, Tensor]:
+        if not self.replay:
+            return super().loss(batch_inputs, batch_data_samples)
+        return self.bbox_head.loss_by_feat(*self.replay(batch_inputs), batch_data_samples)
 
 
 @COLLATE_FUNCTIONS.register_module()

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from r2mm.deploy.loading import Normalized
 from r2mm.errors import UserError
+from r2mm.layers.replay import GraphReplay
+from r2mm.models.base import StagedClassifier
 
 
 def jitter(
@@ -76,6 +78,11 @@ class TimmClassifier(BaseModel):
         self.network = Normalized(net, options.get("in_chans", 3))
         self.num_classes, self.augment = num_classes, dict(augment or {})
         self.mixing, self.label_smoothing = mixing, label_smoothing
+        self.replay: GraphReplay | None = None
+
+    def use_cuda_graphs(self) -> None:
+        if isinstance(self.network.net, StagedClassifier) and not self.network.net.grad_checkpointing:
+            self.replay = GraphReplay(self.network)
 
     def init_weights(self) -> None:
         """timm has initialised them."""
@@ -90,4 +97,5 @@ class TimmClassifier(BaseModel):
         targets = (labels[:, None] == torch.arange(self.num_classes, device=labels.device)).float()
         if torch.rand(()) < self.mixing:
             images, targets = mix(images, targets)
-        return {"loss": F.cross_entropy(self.network(images).float(), targets, label_smoothing=self.label_smoothing)}
+        logits = (self.replay or self.network)(images).float()
+        return {"loss": F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)}

@@ -21,7 +21,7 @@ from r2mm.machine import cores, has_fast_bfloat16
 AUTO = "auto"
 SMALL_OBJECT = 12  # pixels that a quarter of the objects may fall below; the finest cells are 8
 STEP_BUDGET = {"cpu": 1300, "cuda": 6000}
-TRAINING_BYTES_PER_PIXEL = {"n": 900, "s": 1800, "m": 3600, "x": 10000}  # in mixed precision, with room to spare
+TRAINING_BYTES_PER_PIXEL = {"n": 1100, "s": 2200, "m": 4400, "x": 12000}  # in mixed precision, with room to spare
 
 
 def _plan_scale(cfg: Config, train: list, on_gpu: bool, say: Say) -> None:

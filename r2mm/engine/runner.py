@@ -90,6 +90,12 @@ class R2mmRunner(Runner):
             with data_only_loading():  # for any init_cfg
                 super()._init_model_weights()
 
+    def load_or_resume(self) -> None:
+        super().load_or_resume()
+        # By now EMAHook has made its copy of the model, which needs no graphs.
+        if get_device() == "cuda" and self.cfg.get("cuda_graphs") and hasattr(self.bare_model, "use_cuda_graphs"):
+            self.bare_model.use_cuda_graphs()
+
     def _read(self, source: str) -> dict[str, Any]:
         checkpoint = read_checkpoint(source)
         prefix = getattr(self.bare_model, "PREFIX", "")

@@ -4,14 +4,15 @@ Routes are chosen from the device and the widths alone, never by timing, so a ru
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from r2mm.layers.centering import center_filter
 from r2mm.layers.fields import from_fields, to_fields
+from r2mm.layers.recompute import recomputed
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ ROUTES = {
     "cpu": Routes(fourier_from=20),
     "cpu-avx512": Routes(merge_up_to=64, fourier_from=48),
     "cpu-half": Routes(merge_up_to=64),
-    "cuda": Routes(merge_up_to=64),
+    "cuda": Routes(merge_up_to=128),
 }
 _CPU = "cpu-avx512" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "cpu"
 
@@ -62,6 +63,21 @@ def fourier_filter(weight: Tensor) -> Tensor:
     return spectrum.view(-1, weight.shape[1], 1, 1)
 
 
+class _FiveProducts(torch.autograd.Function):
+    """A 1×1 convolution in five groups. oneDNN takes twice as long as ``bmm`` over its weight gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.conv2d(x, weight, groups=5)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grads, inputs = (to_fields(maps, 5).flatten(0, 2).transpose(0, 1) for maps in (grad, x))
+        return F.conv_transpose2d(grad, weight, groups=5), (grads.mT @ inputs).view_as(weight)
+
+
 def mix_orientations(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiply the orientations of every field and pixel by ``matrix``."""
     fields = to_fields(x, matrix.shape[1])
@@ -89,9 +105,9 @@ def spatial_conv(x: Tensor, weight: Tensor, stride: int, centered: bool, groups:
 
 def pointwise_conv(x: Tensor, weight: Tensor, rolls: Tensor) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
-        if takes_fourier_route(weight, routes_for(x)):
+        if takes_fourier_route(weight, routes_for(x)) and not torch.jit.is_tracing():
             spectrum = mix_orientations(x, x.new_tensor(FOURIER_INPUT))
-            products = F.conv2d(spectrum, fourier_filter(weight), groups=5)
+            products = _FiveProducts.apply(spectrum, fourier_filter(weight))
             return mix_orientations(products, x.new_tensor(FOURIER_OUTPUT))
     return F.conv2d(x, dense_filter(weight, rolls))
 
@@ -105,8 +121,7 @@ def separable_conv(x: Tensor, weight: Tensor, rolls: Tensor, taps: Tensor, strid
     if not torch.jit.is_scripting():
         if x.shape[1] <= routes_for(x).merge_up_to:
             return spatial_conv(x, dense_filter(weight, rolls) * taps, stride, centered)
-        if stride > 1 and x.requires_grad and not torch.jit.is_tracing():
+        if stride > 1 and x.requires_grad:
             # The map between the steps is four times the output's size: rebuild it, don't keep it.
-            arguments = (x, weight, rolls, taps, stride, centered)
-            return checkpoint(_two_steps, *arguments, use_reentrant=False, preserve_rng_state=False)
+            return recomputed(_two_steps, x, weight, rolls, taps, stride, centered, random=False)
     return _two_steps(x, weight, rolls, taps, stride, centered)

@@ -1,7 +1,6 @@
 """Batch norm per field, then SiLU, keeping one tensor for the backward pass where the pair would keep two."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from r2mm.layers.fields import from_fields, to_fields
 
@@ -75,21 +73,3 @@ class NormAct(nn.Module):
         else:
             x = norm_silu(x, self.bn)
         return from_fields(x.permute(0, 2, 3, 1).unflatten(2, [-1, self.order]))
-
-
-@contextmanager
-def _statistics_kept(module: nn.Module) -> Iterator[None]:
-    buffers = [buffer for name, buffer in module.named_buffers() if "running" in name or "tracked" in name]
-    before = [buffer.clone() for buffer in buffers]
-    try:
-        yield
-    finally:
-        for buffer, value in zip(buffers, before, strict=True):
-            buffer.data.copy_(value)
-
-
-def recomputed(module: nn.Module, *inputs: Tensor) -> Tensor:
-    """Call a module with activation checkpointing. Its norms count the batch once, not twice."""
-    return checkpoint(
-        module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(module))
-    )

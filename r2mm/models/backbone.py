@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.layers.fields import Group
-from r2mm.layers.norm import recomputed
+from r2mm.layers.recompute import recomputed
 from r2mm.models.r2net import add_drop_path, r2net_trunk
 
 
@@ -72,9 +72,11 @@ class R2Net(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        rows = [row for stage in self.stages[: max(self.out_indices) + 1] for row in stage]
+        # The first two rows have the largest maps and little arithmetic, so they are always rebuilt.
+        x = recomputed(nn.Sequential(self.stem, rows[0]), x, random=False)
         maps = []
-        for rows in [[self.stem], *self.stages][: max(self.out_indices) + 2]:
-            for row in rows:
-                x = recomputed(row, x) if self.with_cp and self.training else row(x)
+        for row in rows[1:]:
+            x = recomputed(row, x) if self.with_cp else row(x)
             maps.append(x)
-        return tuple(maps[i + 1] if self.channels_last else maps[i + 1].contiguous() for i in self.out_indices)
+        return tuple(maps[2 * i] if self.channels_last else maps[2 * i].contiguous() for i in self.out_indices)

@@ -12,7 +12,7 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from r2mm.errors import UserError
-from r2mm.layers.norm import recomputed
+from r2mm.layers.recompute import recomputed
 
 STRIDES = (2, 2, 2, 2, 2)
 SMALL_INPUT_STRIDES = (1, 1, 1, 2, 2)

@@ -9,7 +9,7 @@ from r2mm.errors import UserError
 from r2mm.layers.blocks import GSPPF, R2GCBA3x3, R2NetBlock, TransferBlock
 from r2mm.layers.conv import R2GUp
 from r2mm.layers.fields import Group
-from r2mm.layers.norm import recomputed
+from r2mm.layers.recompute import recomputed
 from r2mm.models.r2net import SIZES, fields_for, look_up
 
 
@@ -32,7 +32,7 @@ class PathAggregation(nn.Module):
         self.with_cp = with_cp
 
     def _run(self, part: nn.Module, *maps: Tensor) -> Tensor:
-        return recomputed(part, *maps) if self.with_cp and self.training else part(*maps)
+        return recomputed(part, *maps) if self.with_cp else part(*maps)
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if len(maps) != 3:
