@@ -1,9 +1,6 @@
 """Networks alone, without loss or NMS: r2mm, the paper's transcription, and Ultralytics' models."""
 
 import io
-import os
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import r2mm
 from benchmarks import literal
+from benchmarks.peer import use_ultralytics
 from benchmarks.timing import interleaved
 from r2mm.checkpoint import ModelCard
 from r2mm.deploy.export import to_onnx, to_program
@@ -53,11 +51,10 @@ class Case:
         return (literal.r2net_classifier if self.classifier else literal.SBDet)(self.size).to(self.device)
 
     def others(self) -> dict[str, nn.Module]:
-        """Ultralytics' networks, from a folder of their own: they are never a dependency."""
+        """Ultralytics' networks."""
         if not self.peers or self.classifier or self.size != "n":
             return {}
-        os.environ.update(YOLO_OFFLINE="True", YOLO_VERBOSE="False", YOLO_CONFIG_DIR=tempfile.gettempdir())
-        sys.path.append(str(self.peers))
+        use_ultralytics(self.peers)
         from ultralytics.nn.tasks import DetectionModel
 
         return {name: DetectionModel(f"{name}.yaml", verbose=False).to(self.device) for name in PEERS}
@@ -69,7 +66,7 @@ def _loss(model: nn.Module, images: Tensor, half: bool) -> Tensor:
     return sum(output.float().mean() for output in tree_leaves(outputs) if output.requires_grad)
 
 
-def _step(model: nn.Module, images: Tensor, half: bool) -> None:
+def train_step(model: nn.Module, images: Tensor, half: bool) -> None:
     model.zero_grad()
     _loss(model, images, half).backward()
 
@@ -109,7 +106,7 @@ def training(case: Case) -> Iterator[Row]:
     if images.is_cuda:  # as `r2mm train` runs it
         models["no graphs"] = case.ours()
         models["r2mm"].replay = GraphReplay(models["r2mm"], "forward" if case.classifier else "maps")
-    steps = {name: partial(_step, model, images, case.half) for name, model in models.items()}
+    steps = {name: partial(train_step, model, images, case.half) for name, model in models.items()}
     if images.is_cuda:
         memory = {name: _peak_mib(step) for name, step in steps.items()}
     yield f"{case.name('train step', 'bfloat16')} (ms)", _milliseconds(steps, case)

@@ -81,12 +81,15 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def shipped_weights() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED_WEIGHTS.glob("*.safetensors"))}
+
+
 def locate(source: str | Path) -> Path:
     """The file that a path, a URL or the name of shipped weights stands for."""
     if str(source).startswith(("http://", "https://")):
         return _download(str(source))
-    shipped = {path.stem: path for path in SHIPPED_WEIGHTS.glob("*.safetensors")}
-    path = Path(source).expanduser()
+    path, shipped = Path(source).expanduser(), shipped_weights()
     if path.is_file():
         return path
     if str(source) in shipped:

@@ -1,9 +1,14 @@
 """Users' text stays text, wherever we write it."""
 
+import sys
+import unicodedata
+
 
 def printable(text: object) -> str:
-    """Text with no control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+    """Text with control characters spelled out, so that no terminal obeys them."""
+    letters = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf") else c for c in str(text))
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return "".join(letters).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def spreadsheet_text(text: str) -> str:

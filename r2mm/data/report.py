@@ -1,7 +1,5 @@
 """What a data set holds, as a dict and as text."""
 
-import sys
-import unicodedata
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ from rich.text import Text
 
 from r2mm.data.classification import ClassifiedImages
 from r2mm.data.samples import LabelledImages, Sample
+from r2mm.text import printable
 
 _PERCENTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 _COUNTS = {
@@ -67,13 +66,6 @@ def _sizes(areas: np.ndarray) -> dict[str, float]:
         return {}
     values = np.percentile(np.sqrt(areas), list(_PERCENTILES.values())).round(1)
     return dict(zip(_PERCENTILES, values.tolist(), strict=True))
-
-
-def printable(text: str) -> str:
-    """Text from a user's files, with control characters spelled out so that no terminal obeys them."""
-    letters = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf") else c for c in text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return "".join(letters).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_summary(summary: dict[str, Any]) -> None:

@@ -6,12 +6,13 @@ from operator import mul
 from typing import Any
 
 import torch
-from timm.layers import ClassifierHead
+from timm.layers import ClassifierHead, DropPath
 from timm.models import build_model_with_cfg
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from r2mm.errors import UserError
+from r2mm.layers.blocks import Residual
 from r2mm.layers.recompute import recomputed
 
 STRIDES = (2, 2, 2, 2, 2)
@@ -25,6 +26,14 @@ def resolve_strides(strides: Sequence[int] | None, small_input: bool) -> tuple[i
     if small_input or len(strides) != 5 or not set(strides) <= {1, 2}:
         raise UserError(f"give either small_input=True or five strides of 1 or 2, not strides={strides}")
     return tuple(strides)
+
+
+def add_drop_path(stages: nn.Module, rate: float) -> None:
+    """Drop residual branches at random, more often with depth, up to ``rate``."""
+    residuals = [module for module in stages.modules() if isinstance(module, Residual)]
+    for residual, share in zip(residuals, torch.linspace(0, 1, len(residuals), device="cpu"), strict=True):
+        if rate * share > 0:
+            residual.append(DropPath(rate * float(share)))
 
 
 class StagedClassifier(nn.Module):

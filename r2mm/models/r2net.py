@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from timm.layers import DropPath
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
 from r2mm.errors import UserError
-from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3, R2Lifting, R2NetBlock, Residual, TransferBlock
+from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3, R2Lifting, R2NetBlock, TransferBlock
 from r2mm.layers.fields import EXACT, Group, OrientationPool
-from r2mm.models.base import STRIDES, StagedClassifier, build, default_cfg, resolve_strides
+from r2mm.models.base import STRIDES, StagedClassifier, add_drop_path, build, default_cfg, resolve_strides
 
 
 @dataclass(frozen=True)
@@ -54,14 +52,6 @@ def r2net_trunk(
         down = R2GCBA3x3(before, width, stride, group)
         stages.append(nn.Sequential(down, R2NetBlock(width, width, depth, group)))
     return stem, stages, [width * group.order for width in fields]
-
-
-def add_drop_path(stages: nn.Module, rate: float) -> None:
-    """Drop residual branches at random, more often with depth, up to ``rate``."""
-    residuals = [module for module in stages.modules() if isinstance(module, Residual)]
-    for residual, share in zip(residuals, torch.linspace(0, 1, len(residuals), device="cpu"), strict=True):
-        if rate * share > 0:
-            residual.append(DropPath(rate * float(share)))
 
 
 class R2NetClassifier(StagedClassifier):

@@ -8,8 +8,7 @@ from torch import nn
 
 from r2mm.layers.blocks import ConvNormAct, Residual
 from r2mm.layers.symmetric import SymmetricConv2d
-from r2mm.models.base import StagedClassifier, build, default_cfg, resolve_strides
-from r2mm.models.r2net import add_drop_path
+from r2mm.models.base import StagedClassifier, add_drop_path, build, default_cfg, resolve_strides
 
 WIDTHS = (24, 32, 64, 96, 128)  # of the stem and of each stage
 DEPTHS = (1, 2, 2, 1)

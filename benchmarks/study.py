@@ -1,0 +1,127 @@
+"""Run a study, or continue it, and write its table and plot: ``python -m benchmarks.study bccd --data DIR``."""
+
+import argparse
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.studies import MODELS, STUDIES, Study
+from r2mm.text import table
+
+RESULT = "result.json"
+
+
+def run_folder(out: Path, model: str, seed: int) -> Path:
+    return out / f"{model.lower().replace(' ', '_')}_seed{seed}"
+
+
+def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> None:
+    """Train, and score the last checkpoint on the test split."""
+    from mmengine import DictAction
+
+    from r2mm.analysis.costs import costs
+    from r2mm.analysis.curves import read_history
+    from r2mm.deploy.loading import load_network
+    from r2mm.engine.configs import load_config
+    from r2mm.engine.testing import run_test
+    from r2mm.engine.train import train
+
+    folder, changes = run_folder(args.out, model, seed), MODELS[model]
+    given = {key: DictAction._parse_iterable(value) for key, value in (o.split("=", 1) for o in args.cfg_options)}
+    if isinstance(changes, str):
+        from benchmarks.peer import run_peer, use_ultralytics
+
+        use_ultralytics(args.peers)
+        cfg = load_config(study.config, study.options | given)
+        schedule = (cfg.input_size, cfg.train_cfg.max_epochs, cfg.train_dataloader.batch_size)
+        result = run_peer(changes, args.data, folder, *schedule, seed)
+    else:
+        options = study.options | changes | {"randomness.seed": seed} | given
+        train(study.config, args.data, folder, resume=True, options=options)
+        card, network = load_network(folder / "last.pth")
+        _, parameters, flops = costs(network, card.channels, card.input_size)["total"]
+        result = run_test(folder / "last.pth", data=args.data, rotations=card.task == "detect", half=False)
+        result |= dict(seconds=read_history(folder)[-1]["seconds"], parameters=parameters, flops=flops)
+    (folder / RESULT).write_text(json.dumps(result, indent=1))
+
+
+def figures(result: dict) -> dict[str, float]:
+    if "top1" in result:
+        return {"error %": 100 * (1 - result["top1"])}
+    turned = {degrees: scores["AP"] for degrees, scores in result["rotations"].items()}
+    quarters = np.mean([turned[degrees] for degrees in ("90", "180", "270")])
+    return {"AP": result["AP"], "AP50": result["AP50"], "AP at 90°, 180°, 270°": quarters, "AP at 45°": turned["45"]}
+
+
+def report(study: Study, out: Path) -> None:
+    """The mean and range over seeds, from the runs' own results."""
+    from matplotlib.figure import Figure
+
+    runs = {model: [run_folder(out, model, seed) / RESULT for seed in range(n)] for model, n in study.seeds.items()}
+    results = {model: [json.loads(p.read_text()) for p in paths if p.exists()] for model, paths in runs.items()}
+    if not (results := {model: found for model, found in results.items() if found}):
+        return
+    keys = list(figures(next(iter(results.values()))[0]))
+    values = {model: np.array([list(figures(r).values()) for r in found]).T for model, found in results.items()}
+    rows = [["model", "seeds", *keys, "parameters", "GFLOPs", "training (s)"]]
+    for model, found in results.items():
+        cells = [
+            f"{v.mean():.3f}" + (f" ({v.min():.3f} to {v.max():.3f})" if len(v) > 1 else "") for v in values[model]
+        ]
+        flops = f"{found[0]['flops'] / 1e9:.2f}" if "flops" in found[0] else "-"
+        seconds = np.mean([result["seconds"] for result in found])
+        rows.append([model, len(found), *cells, f"{found[0]['parameters'] / 1e6:.2f}M", flops, f"{seconds:.0f}"])
+    print(table(rows))
+    (out / "table.md").write_text(table(rows) + "\n", encoding="utf-8")
+
+    figure = Figure(figsize=(1.5 + 2.6 * len(keys), 1 + 0.35 * len(results)), layout="constrained")
+    for index, axes in enumerate(figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]):
+        for model, seeds in values.items():
+            axes.plot(seeds[index], [model] * seeds.shape[1], "o-", alpha=0.7)
+        axes.set(title=keys[index], ylim=(len(results) - 0.5, -0.5))
+        axes.grid(alpha=0.3)
+    figure.savefig(out / "plot.png", dpi=100)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--data", type=Path, required=True, help="the public data set")
+    parser.add_argument("--out", type=Path, help="default: work_dirs/studies/STUDY")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time; over 1, training times mean little")
+    parser.add_argument("--peers", type=Path, help="Ultralytics' folder; without it, its models are left out")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    study, args.out = STUDIES[args.study], args.out or Path("work_dirs/studies") / args.study
+    if study.prepare:
+        public, args.data = args.data, args.out / "data"
+        if not (args.data / "test" / "annotations.json").exists():
+            study.prepare(public, args.data)
+    if args.one:
+        run_one(study, args.one[0], int(args.one[1]), args)
+        return 0
+
+    def start(model: str, seed: int) -> int:
+        folder = run_folder(args.out, model, seed)
+        if (folder / RESULT).exists() or (isinstance(MODELS[model], str) and not args.peers):
+            return 0
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "output.txt").open("a") as log:
+            command = [sys.executable, "-m", "benchmarks.study", *sys.argv[1:], "--one", model, str(seed)]
+            status = subprocess.call(command, stdout=log, stderr=log)
+        print(f"{model}, seed {seed}: {f'failed; see {log.name}' if status else 'done'}", flush=True)
+        return status
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        jobs = [pool.submit(start, model, seed) for model, count in study.seeds.items() for seed in range(count)]
+    report(study, args.out)
+    return int(any(job.result() for job in jobs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
