@@ -18,7 +18,7 @@ ops = pytest.importorskip("mmcv.ops")
 if not import_module("mmcv._ext").__file__.endswith(".py"):
     pytest.skip("mmcv has its compiled ops", allow_module_level=True)
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 GEOMETRY = dict(stride=(2, 1), padding=(1, 0), dilation=(1, 2))
 ROIS = torch.tensor([[0, 1.5, 2, 11, 9], [1, -2, 0, 7, 20.5]])

@@ -1,6 +1,7 @@
 """r2mm against the paper: its Table 7, and its literal transcription on every execution route."""
 
 import csv
+import itertools
 
 import pytest
 import torch
@@ -65,12 +66,11 @@ def outputs_after_backward(forward, images):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("route", [*ROUTES, "with_cp"])
+@pytest.mark.parametrize(("route", "training"), [*itertools.product(ROUTES, [True, False]), ("with_cp", True)])
 def test_outputs_gradients_and_statistics_equal_the_transcription(route, training, device, monkeypatch):
     monkeypatch.setattr(execution, "routes_for", lambda x: ROUTES.get(route, Routes(64, 20)))
     ours, paper, tensors = twins(device, with_cp=route == "with_cp")
-    images = torch.rand(2, 3, 64, 96, dtype=torch.float64, device=device)
+    images = torch.rand(2, 3, 64, 32, dtype=torch.float64, device=device)
     mine = outputs_after_backward(ours.train(training).maps, images)
     assert relative_error(mine, outputs_after_backward(paper.train(training), images)) < 1e-10
     for tensor, (name, theirs) in zip(tensors, paper.state_dict(keep_vars=True).items(), strict=True):

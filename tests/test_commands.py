@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from r2mm.engine.configs import load_config
+
+MISTAKES = {
+    "train sbdet_nn --data {scenes}": "did you mean sbdet_n?",
+    "train sbdet_n": "--data DIR",
+    "train sbdet_n --data nowhere": "nowhere",
+    "train sbdet_n --data {scenes} --device tpu": "tpu",
+    "train sbdet_n --data {scenes} --cfg-options epochs": "KEY=VALUE",
+    "train sbdet_n --data {scenes} --cfg-options model.backbone.size=xl": "'xl'",
+    "train sbdet_n --data {scenes} --cfg-options model.neck.type=Nek": "Nek",
+    "train sbdet_n --data {scenes} --cfg-options train_cfg.max_epoch=3": "max_epoch",
+    "train sbdet_n --data {scenes} --cfg-options input_size=big": "input_size",
+    "train sbdet_n --data {scenes} --resume {trained}/best.pth": "no optimiser state",
+    "train r2net_n --data {scenes}": "class folders",
+    "train broken.py": "SyntaxError",
+    "test {trained}/last.pth": "--data DIR",
+    "test {trained}/last.pth --data {scenes} --split dev": "'dev'",
+    "test r2net_n {trained}/last.pth --data {scenes}": "trained to detect",
+    "test {trained}/last.pth {trained}/config.py": "config",
+    "test sbdet_n_exact_bccd --data {scenes}": "'plane'",
+    "predict nothing.pth {scenes}": "no such checkpoint",
+    "predict broken.py {scenes}": "no checkpoint",
+    "predict {trained} {scenes}": "best.pth",
+    "predict {trained}/last.pth nowhere": "nowhere",
+    "predict {trained}/last.pth {scenes} --runtime openvino": "r2mm export",
+    "data nowhere": "nowhere",
+    "analyze {scenes}": "history.json",
+    "config nonsense": "no such config",
+}
+
+
+@pytest.mark.parametrize("command", MISTAKES)
+def test_a_mistake_gets_one_line_that_names_it(command, cli, scenes, trained):
+    Path("broken.py").write_text("model = dict(")
+    status, _, errors = cli(*command.format(scenes=scenes, trained=trained).split())
+    assert status == 1 and len(errors.splitlines()) == 1 and MISTAKES[command] in errors
+
+
+@pytest.mark.parametrize("name", ["sbdet_m_coco", "faster_rcnn_r2net_n_coco"])
+def test_config_writes_a_self_contained_copy_once(name, cli):
+    assert name in cli("config")[1] and cli("config", name)[0] == 0
+    assert "_base_" not in Path(f"{name}.py").read_text()
+    assert load_config(f"./{name}.py").to_dict() == load_config(name).to_dict()
+    assert cli("config", name)[0] == 1
+
+
+def test_data_reports_and_draws(cli, scenes, class_folders):
+    assert json.loads(cli("data", scenes, "--json")[1])["splits"]["val"]["images"] == 5
+    for folder, out in ((scenes, "data"), (class_folders, "data-2")):
+        assert cli("data", folder)[0] == 0
+        assert {path.name for path in Path("work_dirs", out).iterdir()} == {"samples.jpg", "augmented.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("model", "exact"), [("{trained}/last.pth", False), ("r2net_n_exact", True), ("sbdet_n_exact_coco", True)]
+)
+def test_analyze_measures_and_draws(model, exact, cli, trained):
+    assert cli("analyze", model.format(trained=trained), "--size", 96, "--out", "out")[0] == 0
+    report = json.loads(Path("out/analysis.json").read_text())
+    *rows, total = report["rows"]
+    assert [sum(row[key] for row in rows) for key in ("parameters", "flops")] == [total["parameters"], total["flops"]]
+    assert (max(row["equivariance_error"] for row in rows) < 1e-3) == exact == (not report["delta"])
+    assert Path("out/feature_maps.png").exists() and Path("out/layer_cam.png").exists()
+
+
+def test_analyze_plots_several_runs(cli, trained, trained_classifier):
+    assert cli("analyze", trained, trained_classifier)[0] == 0 and Path("work_dirs/analysis/curves.png").exists()
+
+
+def test_rotations_are_reported(cli, trained, scenes):
+    assert "45°" in cli("test", trained / "last.pth", "--data", scenes, "--rotations", "--work-dir", ".")[1]
+    metrics = json.loads(Path("metrics.json").read_text())
+    assert (
+        list(metrics["rotations"]) == ["0", "90", "180", "270", "45"]
+        and metrics["rotations"]["0"]["AP"] == metrics["AP"]
+    )
