@@ -16,7 +16,7 @@ from benchmarks import literal
 from benchmarks.peer import use_ultralytics
 from benchmarks.timing import interleaved
 from r2mm.checkpoint import ModelCard
-from r2mm.deploy.export import to_onnx, to_program
+from r2mm.deploy.export import to_onnx
 from r2mm.deploy.runtimes import onnx_session
 from r2mm.layers.replay import GraphReplay
 from r2mm.models.detector import sbdet
@@ -133,7 +133,7 @@ def prediction(case: Case) -> Iterator[Row]:
 @torch.no_grad()
 def exported(case: Case) -> Iterator[Row]:
     card = ModelCard("classify" if case.classifier else "detect", [], {}, case.pixels)
-    graphs, images = {"r2mm": to_onnx(to_program(case.ours().eval(), card), card)}, case.images()
+    graphs, images = {"r2mm": to_onnx(case.ours().eval(), card)}, case.images()
     for name, model in case.others().items():
         model.eval().fuse(verbose=False).model[-1].export = True
         model.model[-1].format = "onnx"

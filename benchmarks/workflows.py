@@ -63,7 +63,7 @@ def epoch(data: Path | None, device: torch.device, rounds: int) -> Iterator[Row]
 
     on_gpu = device.type == "cuda"
     train_step(network, images, half)
-    seconds = interleaved({"bare steps": bare, "r2mm": runner.train_loop.run_epoch}, 2 if on_gpu else 1, 2 * on_gpu)
+    seconds = interleaved({"bare steps": bare, "r2mm": runner.train_loop.run_epoch}, 1, int(on_gpu))
     yield f"an epoch of {count} images at {size} px (s)", seconds
     yield "  its images a second", {"tools/train.py": count / seconds["r2mm"]}
 

@@ -9,7 +9,7 @@ from r2mm.text import printable
 
 _EXTRAS = {
     "mmdet": ("mmengine", "mmcv", "mmdet", "cv2", "pkg_resources", "hotcoco", "rich", "matplotlib", "defusedxml"),
-    "export": ("onnx", "onnxscript", "onnxruntime", "openvino"),
+    "export": ("onnx", "onnxruntime", "openvino"),
 }
 
 

@@ -1,7 +1,7 @@
 """Write a checkpoint as ONNX, as a ``torch.export`` program or as safetensors, and check what was written."""
 
+import io
 import json
-import logging
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from r2mm.checkpoint import CARD_KEY, ModelCard, locate, write_atomically
 from r2mm.data.resizing import MULTIPLE
-from r2mm.deploy.fuse import fuse
+from r2mm.deploy.fuse import assume_even_sides, fuse
 from r2mm.deploy.loading import Normalized, load_network
 from r2mm.deploy.runtimes import onnx_session
 from r2mm.errors import UserError
@@ -32,26 +32,35 @@ def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
     return isinstance(inner, DenseDetector | StagedClassifier) and card.input_size % MULTIPLE == 0
 
 
+def _plain_with_example(network: nn.Module, card: ModelCard) -> tuple[nn.Module, Tensor]:
+    plain, size = fuse(network, Routes()), (card.input_size, card.input_size)
+    if _takes_any_size(network, card):
+        assume_even_sides(plain)
+        size = (3 * MULTIPLE, 5 * MULTIPLE)
+    return plain.to(memory_format=torch.contiguous_format), torch.rand(2, card.channels, *size)  # type: ignore[call-overload]
+
+
 def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:
     """The fused network, with a dynamic batch and, where it allows, any size in multiples of 32."""
+    plain, example = _plain_with_example(network, card)
     shape: dict[int, Any] = {0: torch.export.Dim("batch", max=4096)}
-    example = torch.rand(2, card.channels, card.input_size, card.input_size)
-    if _takes_any_size(network, card):
-        shape |= {
-            axis: MULTIPLE * torch.export.Dim(name, min=1, max=1024) for axis, name in ((2, "rows"), (3, "columns"))
-        }
-        example = torch.rand(2, card.channels, 3 * MULTIPLE, 5 * MULTIPLE)
-    plain = fuse(network, Routes()).to(memory_format=torch.contiguous_format)
+    for axis, name in ((2, "rows"), (3, "columns")) if _takes_any_size(network, card) else ():
+        shape[axis] = MULTIPLE * torch.export.Dim(name, min=1, max=1024)
     return torch.export.export(plain, (example,), dynamic_shapes=(shape,))
 
 
-def to_onnx(program: torch.export.ExportedProgram, card: ModelCard) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
+    """The same as ONNX. Tracing takes seconds, where the exporter built on ``torch.export`` can take minutes."""
+    import onnx
+
+    plain, example = _plain_with_example(network, card)
     outputs = ["boxes", "scores"] if card.task == "detect" else ["logits"]
-    exported: Any = torch.onnx.export(program, input_names=["images"], output_names=outputs, dynamo=True, verbose=False)
-    model = exported.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    axes = {name: {0: "batch"} | ({1: "points"} if card.task == "detect" else {}) for name in outputs}
+    axes["images"] = {0: "batch"} | ({2: "height", 3: "width"} if _takes_any_size(network, card) else {})
+    buffer: Any = io.BytesIO()
+    names: dict[str, Any] = dict(input_names=["images"], output_names=outputs, dynamic_axes=axes)
+    torch.onnx.export(plain, (example,), buffer, opset_version=17, dynamo=False, **names)
+    model = onnx.load_model_from_string(buffer.getvalue())
     fit = "long side to input_size, centred on grey 114, to multiples of 32" if card.task == "detect" else "centre crop"
     metadata = {
         CARD_KEY: json.dumps(card.to_plain()),
@@ -96,7 +105,7 @@ def export(source: str | Path, target: Path) -> float:
             torch.export.save(program := to_program(network, card), path, extra_files={f"{CARD_KEY}.json": stored})
             runs = [program.module()]
         else:
-            path.write_bytes(model := to_onnx(to_program(network, card), card))
+            path.write_bytes(model := to_onnx(network, card))
             sessions = [onnx_session(model, name) for name in ("onnxruntime", "openvino") if find_spec(name)]
             runs = [lambda images, session=session: session(images.numpy()) for session in sessions]  # type: ignore[misc]
         differences.append(max(_difference(network, run, card) for run in runs))

@@ -13,6 +13,7 @@ from r2mm.layers.centering import center_filter
 from r2mm.layers.conv import PointwiseGConv, R2GConv, R2GUp, SpatialGConv
 from r2mm.layers.execution import Routes
 from r2mm.layers.symmetric import SymmetricConv2d
+from r2mm.models.neck import PathAggregation
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -151,6 +152,18 @@ def _fused(module: nn.Module, routes: Routes) -> nn.Module:
 
 
 @torch.no_grad()
+def assume_even_sides(fused: nn.Module) -> None:
+    """Fix each centred filter, which is right for inputs in multiples of 32."""
+    for parent in list(fused.modules()):
+        for name, conv in parent.named_children():
+            if isinstance(conv, CenteredConv2d) and conv.stride == (2, 2):
+                weight = center_filter(conv.weight, [2, 2], [2, 2], list(conv.padding), [1, 1])  # type: ignore[arg-type]
+                plain = _conv(weight, conv.bias, 2, conv.groups)
+                plain.padding = conv.padding
+                setattr(parent, name, plain)
+
+
+@torch.no_grad()
 def fuse(model: Model, routes: Routes | None = None) -> Model:
     """A copy of ``model`` for inference, with the same outputs as its eval mode and no filters to build.
 
@@ -159,4 +172,6 @@ def fuse(model: Model, routes: Routes | None = None) -> Model:
     """
     routes = routes or execution.routes_for(next(model.parameters()))
     fused: Any = _fused(copy.deepcopy(model).eval(), routes)
+    if any(isinstance(module, PathAggregation) for module in fused.modules()):  # it takes no other sizes
+        assume_even_sides(fused)
     return fused.eval().requires_grad_(False)

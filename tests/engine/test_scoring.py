@@ -59,7 +59,8 @@ def test_one_of_two_boxes_under_each_protocol_and_with_the_other_difficult():
     sample.difficult[1] = True
     for detections in (one, found(sample.boxes, [0.5, 0.9])):
         assert (
-            voc07_score([sample], [detections]) == coco_scores([sample], [detections], ["a"])["AP"] == pytest.approx(1)
+            voc07_score([sample], [detections]) == 1
+        assert coco_scores([sample], [detections], ["a"])["AP"] == pytest.approx(1)
         )
 
 

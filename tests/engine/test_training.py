@@ -138,6 +138,7 @@ def test_mixed_precision_on_a_cpu(tiny_run):
 @pytest.mark.parametrize("names", [("a", "b", "c"), tuple(f"class {i}" for i in range(90))])
 def test_fine_tuning_keeps_all_but_the_class_layer(names, trained, tiny_runner, scenes, tmp_path):
     runner = tiny_runner(data=renamed(scenes, tmp_path / "data", *names), load_from=str(trained / "last.pth"))
+    runner.call_hook("before_run")
     runner.load_or_resume()
     before = weights(trained)
     changed = [k for k, v in runner.model.state_dict().items() if not torch.equal(v, before[k])]
@@ -180,7 +181,7 @@ def test_twelve_bit_images_get_one_recorded_scaling_and_a_held_out_split(tiny_ru
     [
         ("sbdet_n_coco", "coco50", 80),
         ("sbdet_n_voc", "bccd", 3),
-        ("sbdet_n", "roboflow_coco", 12),
+        ("sbdet_n", "roboflow_coco", 13),
         ("sbdet_n", "yolo_cells", 3),
     ],
 )

@@ -168,7 +168,6 @@ def test_the_filter_is_built_afresh_and_in_float32():
 
 def test_conv_module_initialises_it_to_the_gain_of_a_plain_convolution():
     cnn = pytest.importorskip("mmcv.cnn")
-    pytest.importorskip("mmengine").MODELS.register_module(module=SymmetricConv2d, force=True)
     options = dict(conv_cfg=dict(type="SymmetricConv2d", symmetry="all"), norm_cfg=dict(type="BN"))
     block = cnn.ConvModule(32, 64, 5, stride=2, padding=2, **options).double().eval()
     assert block.conv.filter().std().item() == pytest.approx((2 / (64 * 25)) ** 0.5, rel=0.03)
