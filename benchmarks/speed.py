@@ -44,12 +44,13 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, help="a folder from `pip install --no-deps --target DIR ultralytics`")
     parser.add_argument("--data", type=Path, help="a labelled folder such as BCCD (default: generated scenes)")
     parser.add_argument("--device")
+    parser.add_argument("--no-autotune", action="store_true", help="skip cuDNN's trials, for all contenders")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     restart_with_fair_allocator()
 
     device = choose_device(args.device)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not args.no_autotune
     cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}")
     for part in args.parts or [*NETWORK_PARTS, *WORKFLOW_PARTS]:

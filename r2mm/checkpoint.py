@@ -1,11 +1,13 @@
 """Checkpoints as plain data: weights, and a card that says how to use them."""
 
+import hashlib
 import io
 import json
 import os
 import pickle
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,7 @@ class ModelCard:
         tile_scale: If set, run on overlapping tiles at this fixed scale, and not on the whole image.
         tile_overlap: In the network's pixels.
         crop: The share of the short side that a classifier sees.
+        held_out: The ``digest`` of the images that the run took out of its training split for validation.
     """
 
     task: str
@@ -49,6 +52,7 @@ class ModelCard:
     tile_scale: float | None = None
     tile_overlap: int = 0
     crop: float = 1.0
+    held_out: str | None = None
 
     @property
     def channels(self) -> int:
@@ -81,6 +85,10 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def digest(names: Sequence[str]) -> str:
+    return hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:16]
+
+
 def shipped_weights() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED_WEIGHTS.glob("*.safetensors"))}
 
@@ -99,9 +107,12 @@ def locate(source: str | Path) -> Path:
 
 
 def _download(url: str) -> Path:
-    # The whole address names the copy, as every run has a last.pth.
-    path = Path(torch.hub.get_dir()) / "checkpoints" / re.sub(r"[^\w.]+", "_", url.partition("?")[0])[-200:]
-    if not path.is_file():
+    name = re.sub(r"[^\w.]", "_", url.partition("?")[0].rpartition("/")[2])[-100:]
+    # The whole address tells the copies apart, as every run has a last.pth.
+    path = Path(torch.hub.get_dir()) / "checkpoints" / f"{digest([url])}-{name}"
+    if path.is_file():
+        print(f"using the earlier download {path}", file=sys.stderr)
+    else:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             torch.hub.download_url_to_file(url, str(path))
@@ -113,6 +124,8 @@ def _download(url: str) -> Path:
 def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """Ours, mmengine's, timm's or a bare state dict, always with ``state_dict``. Runs nothing from the file."""
     path = locate(source)
+    if path.suffix == ".pt2":
+        raise UserError(f"{source}: opening a torch.export program can run code from it; use the ONNX export")
     try:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 
 
@@ -18,5 +18,7 @@ def new_folder(base: Path) -> Path:
             return folder
 
 
-def newest_folder(base: Path) -> Path:
-    return [base, *takewhile(Path.exists, _series(base))][-1]
+def earlier_folders(base: Path) -> list[Path]:
+    """The folders of the series that exist, oldest first."""
+    numbered = {path.name.removeprefix(f"{base.name}-"): path for path in base.parent.glob("*-*")}
+    return [base, *(numbered[number] for number in sorted(filter(str.isdecimal, numbered), key=int))]

@@ -51,6 +51,8 @@ def tiny_runner(tmp_path_factory, scenes):
 
     def build(config="sbdet_n", data=scenes, work_dir=None, resume=False, amp=False, **options):
         options = TINY | {key.replace("__", "."): value for key, value in options.items()}
+        if str(config).endswith(".py") and "input_size" not in Path(config).read_text():
+            del options["input_size"]
         return build_runner(config, data, work_dir or tmp_path_factory.mktemp("run"), resume, amp, options, "cpu")
 
     return build
@@ -69,9 +71,8 @@ def tiny_run(tiny_runner):
 @pytest.fixture(scope="session")
 def trained(tiny_run):
     """The folder of a detector that has learned a little."""
-    return tiny_run(
-        "sbdet_n_demo", train_cfg__max_epochs=14, train_cfg__val_interval=7, default_hooks__checkpoint__interval=7
-    )
+    options = dict(train_cfg__max_epochs=14, train_cfg__val_interval=7, default_hooks__checkpoint__interval=7)
+    return tiny_run("sbdet_n_demo", load_from="sbdet_n_bccd", **options)
 
 
 @pytest.fixture(scope="session")
@@ -98,6 +99,7 @@ def cli(capsys, tmp_path, monkeypatch):
     from r2mm.cli import main
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logging.raiseExceptions", False)  # mmengine's loggers outlive each test's streams
 
     def run(*arguments):
         capsys.readouterr()

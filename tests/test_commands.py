@@ -16,6 +16,11 @@ MISTAKES = {
     "train sbdet_n --data {scenes} --cfg-options train_cfg.max_epoch=3": "max_epoch",
     "train sbdet_n --data {scenes} --cfg-options input_size=big": "input_size",
     "train sbdet_n --data {scenes} --resume {trained}/best.pth": "no optimiser state",
+    "train sbdet_n --data {scenes} --cfg-options max_epochs=3": "train_cfg.max_epochs?",
+    "train sbdet_n --data {scenes} --cfg-options optim_wrapper.optimizer.type=Adan": "Adan",
+    "train sbdet_n --data {scenes} --launcher pytorch": "torchrun",
+    "train sbdet_n --data {scenes} --work-dir {scenes}/run": "never written to",
+    "train sbdet_n --data {scenes} --work-dir .": "your config.py",
     "train r2net_n --data {scenes}": "class folders",
     "train broken.py": "SyntaxError",
     "test {trained}/last.pth": "--data DIR",
@@ -37,6 +42,7 @@ MISTAKES = {
 @pytest.mark.parametrize("command", MISTAKES)
 def test_a_mistake_gets_one_line_that_names_it(command, cli, scenes, trained):
     Path("broken.py").write_text("model = dict(")
+    Path("config.py").write_text("mine = True")
     status, _, errors = cli(*command.format(scenes=scenes, trained=trained).split())
     assert status == 1 and len(errors.splitlines()) == 1 and MISTAKES[command] in errors
 

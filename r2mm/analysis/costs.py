@@ -1,12 +1,13 @@
 """Parameters and true FLOPs, per row of the paper's Table 7."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from r2mm.deploy.fuse import fuse
+from r2mm.layers.execution import Routes
 from r2mm.models.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 
@@ -27,20 +28,19 @@ def costs(network: nn.Module, channels: int, size: int) -> dict[str, tuple[str, 
 
     A multiply-add is two FLOPs, and each convolution counts as defined, whichever shortcut runs it.
     """
-    network = copy.deepcopy(network).eval().to("meta")  # no shortcut is taken on this device
-    rows, flops = rows_of(network), {}
+    plain, flops = fuse(network, Routes()).to("meta"), dict[str, int]()
     counter = FlopCounterMode(display=False)
 
     def add(name: str, sign: int) -> Any:
         return lambda *_: flops.update({name: flops.get(name, 0) + sign * counter.get_total_flops()})
 
-    for name, row in rows.items():
+    for name, row in rows_of(plain).items():
         row.register_forward_pre_hook(add(name, -1))
         row.register_forward_hook(add(name, +1))
     with torch.no_grad(), counter:
-        network(torch.empty(1, channels, size, size, device="meta"))
+        plain(torch.empty(1, channels, size, size, device="meta"))
     flops["total"] = counter.get_total_flops()
     return {
         name: (type(row).__name__, sum(p.numel() for p in row.parameters()), flops.get(name, 0))
-        for name, row in {**rows, "total": network}.items()
+        for name, row in {**rows_of(network), "total": network}.items()
     }

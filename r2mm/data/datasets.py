@@ -37,12 +37,20 @@ def _split(root: str, task: str, split: str, metainfo: Mapping | None) -> tuple[
 
 @DATASETS.register_module()
 class DetectionFolder(BaseDataset):
-    """Works with mmdet's pipelines too. Their ``LoadImageFromFile`` reads as ``read_image`` does."""
+    """Works with mmdet's pipelines too. Their ``LoadImageFromFile`` reads as ``read_image`` does.
+
+    ``tiles`` is the folder and split of tiles that were cut from this data, and are read in its place.
+    """
 
     def __init__(
-        self, split: str, pipeline: Sequence[dict] = (), intensity: Intensity | None = None, **kwargs: Any
+        self,
+        split: str,
+        pipeline: Sequence[dict] = (),
+        intensity: Intensity | None = None,
+        tiles: Sequence[str] = (),
+        **kwargs: Any,
     ) -> None:
-        self.split, self.intensity = split, intensity
+        self.split, self.intensity, self.tiles = split, intensity, tiles
         self.cache: dict[int, np.ndarray] = {}
         steps = [step for step in pipeline if step["type"] != "LoadImage"]
         load = dict(type="LoadImage", intensity=intensity)
@@ -50,7 +58,8 @@ class DetectionFolder(BaseDataset):
         super().__init__(pipeline=steps, serialize_data=False, **kwargs)
 
     def load_data_list(self) -> list[Sample]:
-        data, samples = _split(self.data_root, "detect", self.split, self._metainfo)
+        root, split = self.tiles or (self.data_root, self.split)
+        data, samples = _split(root, "detect", split, self._metainfo)
         self._metainfo["classes"], self.layout = data.classes, data.layout
         return samples
 

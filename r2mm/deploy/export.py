@@ -45,7 +45,7 @@ def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProg
     plain, example = _plain_with_example(network, card)
     shape: dict[int, Any] = {0: torch.export.Dim("batch", max=4096)}
     for axis, name in ((2, "rows"), (3, "columns")) if _takes_any_size(network, card) else ():
-        shape[axis] = MULTIPLE * torch.export.Dim(name, min=1, max=1024)
+        shape[axis] = MULTIPLE * torch.export.Dim(name, min=2, max=1024)
     return torch.export.export(plain, (example,), dynamic_shapes=(shape,))
 
 
@@ -74,9 +74,10 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
 
 def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCard) -> float:
     """The largest error against PyTorch, relative to the largest output, on a shape that tracing never saw."""
-    wider = MULTIPLE * _takes_any_size(network, card)
+    size = card.input_size
+    shape = (max(size, 2 * MULTIPLE), size + 2 * MULTIPLE) if _takes_any_size(network, card) else (size, size)
     noise = torch.rand(3, card.channels, 12, 12, generator=torch.Generator().manual_seed(0))
-    images = nn.functional.interpolate(noise, (card.input_size, card.input_size + wider), mode="bilinear")
+    images = nn.functional.interpolate(noise, shape, mode="bilinear")
     expected, found = (out if isinstance(out, list | tuple) else [out] for out in (network(images), run(images)))
     errors = ((torch.as_tensor(b) - a).abs().max() / a.abs().max() for a, b in zip(expected, found, strict=True))
     return float(torch.stack(list(errors)).max())

@@ -152,14 +152,15 @@ def _fused(module: nn.Module, routes: Routes) -> nn.Module:
 
 
 @torch.no_grad()
-def assume_even_sides(fused: nn.Module) -> None:
+def assume_even_sides(fused: nn.Module, odd_depthwise: bool = False) -> None:
     """Fix each centred filter, which is right for inputs in multiples of 32."""
     for parent in list(fused.modules()):
         for name, conv in parent.named_children():
             if isinstance(conv, CenteredConv2d) and conv.stride == (2, 2):
                 weight = center_filter(conv.weight, [2, 2], [2, 2], list(conv.padding), [1, 1])  # type: ignore[arg-type]
-                plain = _conv(weight, conv.bias, 2, conv.groups)
-                plain.padding = conv.padding
+                extra = int(odd_depthwise and conv.groups > 1 and weight.shape[2:] == (4, 4))
+                plain = _conv(F.pad(weight, (extra, 0, extra, 0)), conv.bias, 2, conv.groups)
+                plain.padding = tuple(side + extra for side in map(int, conv.padding))
                 setattr(parent, name, plain)
 
 
@@ -173,5 +174,5 @@ def fuse(model: Model, routes: Routes | None = None) -> Model:
     routes = routes or execution.routes_for(next(model.parameters()))
     fused: Any = _fused(copy.deepcopy(model).eval(), routes)
     if any(isinstance(module, PathAggregation) for module in fused.modules()):  # it takes no other sizes
-        assume_even_sides(fused)
+        assume_even_sides(fused, routes.odd_depthwise)
     return fused.eval().requires_grad_(False)

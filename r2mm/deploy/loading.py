@@ -13,9 +13,6 @@ from r2mm.checkpoint import CARD_KEY, ModelCard, load_weights, read_checkpoint
 from r2mm.errors import UserError
 from r2mm.models.detector import PARTS, DenseDetector, assemble
 
-_OPS = {"nms", "soft_nms", "RoIAlign", "RoIPool"}
-# These parts of mmdet open further files or evaluate strings as they are built.
-_UNSAFE_MODULES = ("language_models", "track", ".mot.", ".vis.", ".lad", "kd_one_stage", "vlfusion")
 _LOADING_KEYS = ("init_cfg", "pretrained", "checkpoint_path", "cache_dir")
 
 
@@ -43,30 +40,31 @@ def _without_loading(config: Any) -> Any:
     return type(config)(map(_without_loading, config)) if isinstance(config, list | tuple) else config
 
 
-def _check_types(config: Any, source: object) -> None:
-    """mmengine imports a ``type`` that no registry has, and mmcv evaluates the one that names an NMS."""
-    from mmdet.registry import MODELS, TASK_UTILS
-
+def _check_names(config: Any, source: object) -> None:
+    """mmcv evaluates the ``type`` of an NMS, and mmengine imports a ``_scope_``."""
     if isinstance(config, Mapping):
-        name = str(config.get("type", "nms")).removeprefix("mmdet.")
-        for registry in (MODELS, TASK_UTILS):
-            registry.import_from_location()
-        known = {**MODELS.root.module_dict, **TASK_UTILS.module_dict, **MODELS.module_dict}
-        safe = name in _OPS or (name in known and not any(m in known[name].__module__ for m in _UNSAFE_MODULES))
-        if not safe or config.get("_scope_", "mmdet") != "mmdet":
-            raise UserError(f"{source} asks for {name!r}, which is not a registered part that is safe to build")
+        name, scope = str(config.get("type", "nms")), config.get("_scope_", "mmdet")
+        if not name.removeprefix("mmdet.").isidentifier() or scope != "mmdet":
+            raise UserError(f"{source} asks for {name!r} of {scope!r}, which is not a part of mmdet")
+        if isinstance(config.get("nms"), Mapping) and config["nms"].get("type", "nms") not in ("nms", "soft_nms"):
+            raise UserError(f"{source} asks for {config['nms']['type']!r}, which is no kind of NMS")
         config = list(config.values())
     for item in config if isinstance(config, list | tuple) else ():
-        _check_types(item, source)
+        _check_names(item, source)
 
 
 def _mmdet_model(config: dict, source: object) -> nn.Module:
+    from mmdet.models import BaseDetector
     from mmdet.registry import MODELS
     from mmengine import ConfigDict, DefaultScope
     from mmengine.model import revert_sync_batchnorm
 
-    _check_types(config, source)
-    with DefaultScope.overwrite_default_scope("mmdet"):
+    from r2mm.compat.registries import refusal, registered_parts_only
+
+    _check_names(config, source)
+    with DefaultScope.overwrite_default_scope("mmdet"), registered_parts_only(source):
+        if not issubclass(MODELS.get(config["type"]) or object, BaseDetector):
+            raise refusal(source, config["type"])
         return revert_sync_batchnorm(MODELS.build(ConfigDict(config)))
 
 
@@ -89,7 +87,7 @@ def build_network(card: ModelCard, source: object) -> nn.Module:
         if is_ours(config):
             return DenseDetector(*assemble(config["backbone"], config["neck"], config["bbox_head"]))
         return _mmdet_model(config, source)
-    except (TypeError, KeyError, AttributeError) as error:
+    except (TypeError, KeyError, AttributeError, AssertionError) as error:
         raise UserError(f"{source} describes a model that cannot be built: {error!r}") from None
 
 

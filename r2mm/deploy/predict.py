@@ -32,7 +32,10 @@ class Stills:
     def __init__(self, source: Path, pictures: Path) -> None:
         self.root, self.pictures = source if source.is_dir() else source.parent, pictures
         found = list_images(source) if source.is_dir() else [source]
-        self.paths = [path for path in found if not path.resolve().is_relative_to(pictures.resolve())]
+        # The pictures of this prediction, or of an earlier one, are no inputs.
+        drawn = [pictures, *(report.parent / PICTURES for report in source.rglob("predictions.json"))]
+        drawn = [folder.resolve() for folder in drawn]
+        self.paths = [path for path in found if not any(map(path.resolve().is_relative_to, drawn))]
         if not self.paths:
             raise UserError(f"{source} holds no images" + (f" outside {pictures}" if found else ""))
         self.length = len(self.paths)

@@ -161,13 +161,13 @@ class Detector(Predictor[Detections]):
         return [results[index] for index in range(len(canvases))]
 
     def _suppressed(self, pixels: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:
-        outputs = self.run(pixels)
         if not isinstance(self.run, MMDetRuntime):
-            return [suppress(*one, self.min_score, self.iou, self.limit) for one in zip(*outputs, strict=True)]
-        settings = self.card.model.get("test_cfg") or {}
-        cap = settings.get("rcnn", settings).get("max_per_img")
-        if not self.limit and any((scores > self.min_score).sum() == cap for _, scores, _ in outputs):
-            warnings.warn(f"an image has more objects than this model's max_per_img={cap}", stacklevel=2)
+            return [suppress(*one, self.min_score, self.iou, self.limit) for one in zip(*self.run(pixels), strict=True)]
+        self.run.set_limits(self.min_score, self.limit or 100_000)
+        outputs, settings = self.run(pixels), self.card.model.get("test_cfg") or {}
+        proposals = settings.get("rpn", {}).get("max_per_img", np.inf)
+        if any((scores > 0.25).sum() > proposals / 2 for _, scores, _ in outputs):
+            warnings.warn(f"an image may have more objects than this model's {proposals} proposals find", stacklevel=2)
         return outputs
 
 

@@ -47,6 +47,12 @@ class MMDetRuntime:
         self.device = device
         self.network: Any = fuse(network.to(device))
 
+    def set_limits(self, min_score: float, limit: int) -> None:
+        for head in self.network.modules():
+            settings = getattr(head, "test_cfg", None) or {}
+            if "score_thr" in settings:  # a proposal network has none, and keeps its own limits
+                settings.update(score_thr=min_score, max_per_img=limit, nms_pre=10 * limit)
+
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:
         from mmdet.structures import DetDataSample
@@ -86,7 +92,7 @@ def onnx_session(model: bytes, runtime: str, half: bool = False) -> Callable[[np
     return lambda images: session.run(None, {"images": images})
 
 
-def _open_onnx(path: Path, runtime: str, half: bool) -> tuple[ModelCard, Runtime]:
+def read_onnx(path: Path) -> tuple[ModelCard, bytes]:
     import onnx
     from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
@@ -98,7 +104,12 @@ def _open_onnx(path: Path, runtime: str, half: bool) -> tuple[ModelCard, Runtime
     stored = {entry.key: entry.value for entry in model.metadata_props}
     if CARD_KEY not in stored or any(map(uses_external_data, _get_all_tensors(model))):
         raise UserError(f"{path} was not written by `r2mm export`")
-    card, session = ModelCard.from_plain(stored[CARD_KEY], path), onnx_session(data, runtime, half)
+    return ModelCard.from_plain(stored[CARD_KEY], path), data
+
+
+def _open_onnx(path: Path, runtime: str, half: bool, given: ModelCard | None) -> tuple[ModelCard, Runtime]:
+    stored, data = read_onnx(path)
+    card, session = given or stored, onnx_session(data, runtime, half)
 
     def run(pixels: np.ndarray) -> Any:
         images = np.divide(pixels.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
@@ -113,13 +124,11 @@ def open_model(
 ) -> tuple[ModelCard, Runtime]:
     """A checkpoint or an ONNX file, ready to run. ``half=None`` means on a GPU, unless the model is exact."""
     path = locate(source)
-    if path.suffix == ".pt2":
-        raise UserError(f"{source}: opening a torch.export program can run code from it; use the ONNX export")
     keep_freed_memory()
     if path.suffix == ".onnx":
         if device not in (None, "cpu") or runtime not in (None, "openvino", "onnxruntime"):
             raise UserError("an ONNX model runs on the CPU, with runtime 'openvino' or 'onnxruntime'")
-        return _open_onnx(path, runtime or ("openvino" if find_spec("openvino") else "onnxruntime"), bool(half))
+        return _open_onnx(path, runtime or ("openvino" if find_spec("openvino") else "onnxruntime"), bool(half), card)
     if runtime not in (None, "torch"):
         raise UserError(f"the runtime {runtime!r} needs an ONNX file: run `r2mm export` first")
     chosen = choose_device(device)

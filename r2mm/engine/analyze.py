@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from r2mm.analysis.costs import costs
 from r2mm.analysis.curves import plot_curves, read_history
-from r2mm.analysis.equivariance import delta_sizes, equivariance_errors
+from r2mm.analysis.equivariance import delta_sizes, equivariance_errors, row_outputs
 from r2mm.analysis.pictures import draw_feature_maps, draw_heat_maps
 from r2mm.checkpoint import ModelCard, plain, shipped_weights
 from r2mm.data.images import read_image
@@ -39,6 +39,8 @@ def _fresh_card(name: str, options: Mapping[str, Any]) -> ModelCard:
 def _open(name: str, options: Mapping[str, Any]) -> tuple[ModelCard, nn.Module, bool]:
     """The card, the network, and whether it is trained."""
     if name in shipped_weights() or Path(name).suffix in (".pth", ".pt", ".tar", ".safetensors", ".onnx"):
+        if options:
+            raise UserError("--cfg-options applies to a config or a timm name, not to a checkpoint")
         return *load_network(name), True
     card = _fresh_card(name, options)
     torch.manual_seed(0)
@@ -68,6 +70,8 @@ def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | 
     card, network, trained = _open(name, options)
     if not isinstance(network, DenseDetector | Normalized):
         raise UserError(f"{name} has mmdet's parts; analyze takes SBDet, our YOLOv8 and timm's classifiers")
+    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input_size)).values()):
+        raise UserError(f"{name} has no feature maps to analyze")
     size = size or card.input_size
     size = -(-size // 32) * 32 if card.task == "detect" else size
     images = _input(card, image, size)

@@ -90,6 +90,10 @@ def attach_data(cfg: Config, say: Say) -> Any:
             dataset["intensity"] = intensity
     if intensity and "pipeline" in datasets.get("test", {}) and not of_type(datasets["test"], "LoadImage"):
         datasets["test"]["pipeline"].insert(1, dict(type="LoadImage", intensity=intensity))  # for mmdet's APIs
+    for hook in of_type(cfg.get("custom_hooks"), "PipelineSwitchHook"):
+        for step in of_type(hook, "LoadImageFromFile"):
+            step.clear()
+            step.update(type="LoadImage", intensity=intensity)
     return data
 
 

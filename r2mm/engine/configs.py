@@ -12,6 +12,17 @@ from r2mm.text import table
 
 _PACKAGE = Path(__file__).parents[1]
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+AUTO = "auto"
+# What the runner or the plan reads, even where a config leaves it out.
+_OPTIONAL = {"work_dir", "load_from", "resume", "randomness", "log_level", "custom_hooks", "custom_imports", "sync_bn"}
+_OPTIONAL |= {
+    "find_unused_parameters",
+    "compile",
+    "auto_scale_lr",
+    "model_wrapper_cfg",
+    "global_batch",
+    "default_hooks",
+}
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
@@ -36,11 +47,20 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
         raise UserError(f"{name} is not a config: its name must end in .py")
     try:
         cfg = Config.fromfile(str(path), format_python_code=False)
+        unknown = [key for key in options or {} if key.partition(".")[0] not in {*cfg, *_OPTIONAL}]
         cfg.merge_from_dict(dict(options or {}))
     except Exception as error:  # a config is a program
         raise UserError(f"cannot read the config {name}: {type(error).__name__}: {error}") from None
     if "model" not in cfg:
         raise UserError(f"{name} is not a whole config: it has no model")
+    if unknown:
+        settings = [key for key in cfg if key not in unknown]
+        inside = [f"{key}.{unknown[0]}" for key in settings if isinstance(cfg[key], Mapping) and unknown[0] in cfg[key]]
+        close = inside or difflib.get_close_matches(unknown[0], settings, 1)
+        raise UserError(f"{name} has no setting {unknown[0]}" + (f"; did you mean {close[0]}?" if close else ""))
+    size = cfg.get("input_size", AUTO)
+    if size != AUTO and (not isinstance(size, int) or size < 1):
+        raise UserError(f"input_size must be a number of pixels, not {size!r}")
     return cfg
 
 

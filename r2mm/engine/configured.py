@@ -1,5 +1,6 @@
 """What a config adds to ``r2mm test``: its data, its model for a foreign checkpoint, or its own test loop."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,11 @@ from r2mm.checkpoint import ModelCard, load_weights, plain, read_checkpoint
 from r2mm.compat.device import use_device
 from r2mm.data.datasets import training_data
 from r2mm.deploy.loading import build_network, card_of
+from r2mm.deploy.runtimes import read_onnx
 from r2mm.engine.attach import FOLDER_TYPES, datasets_of, has_masks, use_folder
 from r2mm.engine.cards import card_for
-from r2mm.engine.configs import load_config, set_num_classes, task_of
-from r2mm.engine.plan import AUTO, plan_loaders
+from r2mm.engine.configs import AUTO, load_config, set_num_classes, task_of
+from r2mm.engine.plan import plan_loaders
 from r2mm.engine.transfer import keep_class_width
 from r2mm.errors import UserError
 from r2mm.machine import choose_device
@@ -23,7 +25,11 @@ from r2mm.machine import choose_device
 def _with_options(card: ModelCard, options: Mapping[str, Any]) -> ModelCard:
     changed = Config(dict(model=card.model, input_size=card.input_size))
     changed.merge_from_dict({key: value for key, value in options.items() if key.partition(".")[0] in changed})
-    return replace(card, model=plain(changed.model), input_size=changed.input_size)
+    card = replace(card, model=plain(changed.model), input_size=changed.input_size)
+    if "tiling" in options or "tiling.scale" in options:
+        scale, overlap = options.get("tiling.scale"), options.get("tiling.overlap", card.input_size // 5)
+        return replace(card, tile_scale=scale, tile_overlap=overlap)
+    return card
 
 
 def _checked_card(cfg: Config, checkpoint: dict, source: Path, classes: Any) -> ModelCard:
@@ -39,6 +45,8 @@ def _checked_card(cfg: Config, checkpoint: dict, source: Path, classes: Any) -> 
     configured = card_for(cfg, classes)
     network = build_network(configured, cfg.filename)
     load_weights(getattr(network, "net", network), checkpoint["state_dict"], f"{source}, against the config,")
+    if own and own.input_size != configured.input_size:
+        print(f"input_size: {own.input_size}, as in training; --cfg-options input_size=... changes it", file=sys.stderr)
     return own or configured
 
 
@@ -66,8 +74,8 @@ def configured_test(
 ) -> tuple[ModelCard | None, dict[str, Any], dict[str, Any] | None]:
     """The card to predict with and the test data set's config; or the metrics, if mmdet's loop had to run."""
     use_device(chosen := choose_device(device), launcher)
-    checkpoint = None if path.suffix in (".onnx", ".pt2") else read_checkpoint(path)
-    card, dataset = checkpoint and card_of(checkpoint, path), {}
+    checkpoint = None if path.suffix == ".onnx" else read_checkpoint(path)
+    card, dataset = card_of(checkpoint, path) if checkpoint else read_onnx(path)[0], {}
     if config:
         cfg = load_config(config, options)
         if not cfg.get("test_dataloader"):

@@ -8,9 +8,9 @@ from r2mm.data.images import list_images, write_image
 from r2mm.data.scenes import write_scenes
 from r2mm.deploy.predict import draw
 from r2mm.deploy.predictors import Detector
-from r2mm.engine.hooks import LAST
 from r2mm.engine.testing import run_test
 from r2mm.engine.train import train
+from r2mm.engine.work_dir import LAST
 from r2mm.errors import UserError
 from r2mm.folders import new_folder
 

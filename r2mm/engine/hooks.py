@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from mmdet.registry import HOOKS
-from mmengine.dist import is_main_process, master_only
+from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, RuntimeInfoHook
 from torch import Tensor
 
 from r2mm.analysis.curves import HISTORY, plot_curves, read_history
 from r2mm.checkpoint import read_checkpoint, write_atomically
 from r2mm.engine import ema  # noqa: F401  (EMAHook builds it by name)
+from r2mm.engine.work_dir import BEST, LAST
 from r2mm.errors import UserError
-
-LAST, BEST = "last.pth", "best.pth"
 
 
 @HOOKS.register_module()
@@ -115,10 +114,11 @@ class LastAndBestHook(Hook):
         self.interval, self.by_epoch = interval, by_epoch
         self.best = -math.inf
 
-    @master_only
     def before_train(self, runner: Any) -> None:
         if (Path(runner.work_dir) / BEST).is_file():
             self.best = read_checkpoint(Path(runner.work_dir) / BEST).get("meta", {}).get("score", -math.inf)
+        if runner.iter >= runner.max_iters and runner.val_loop:  # it may have stopped in its last validation
+            runner.val_loop.run()
 
     def after_train_epoch(self, runner: Any) -> None:
         if self.by_epoch and (self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)):

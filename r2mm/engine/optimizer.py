@@ -18,6 +18,9 @@ class DecayFiltersOnly(DefaultOptimWrapperConstructor):
     """
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
+        if set(self.paramwise_cfg) - {"delta_lr_mult"}:  # mmengine's own settings need its own groups
+            self.paramwise_cfg = {"norm_decay_mult": 0, "bias_decay_mult": 0, **self.paramwise_cfg}
+            return super().__call__(model)
         decayed, plain, deltas = [], [], []  # type: ignore[var-annotated]
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:

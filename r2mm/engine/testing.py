@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from r2mm.analysis.evaluation import evaluate_classifier, evaluate_detector
-from r2mm.checkpoint import SHIPPED_WEIGHTS, locate, write_atomically
+from r2mm.checkpoint import digest, locate, write_atomically
 from r2mm.data.classification import read_classified
 from r2mm.data.read import read_dataset
 from r2mm.deploy.predictors import Detector, open_predictor
@@ -17,14 +18,13 @@ from r2mm.errors import UserError
 from r2mm.text import printable, table
 
 
-def _chosen_split(data: Any, name: str | None, default: str) -> tuple[str, Any]:
-    """The same held-out images as in training, where the data has no validation split of its own."""
-    if name is None:
-        name = default if len(data.splits.get(default, ())) else "val"
-    as_found = name == "test" or (name == "val" and "val" in data.splits)
-    if as_found and (name == "test" or "train" in data.splits):
-        return name, data.split(name)
-    return name, data.for_training().split(name)
+def _chosen_split(data: Any, name: str | None, default: str, held_out: str | None) -> tuple[str, Any]:
+    """On the run's own data, ``val`` is what it held out. Other data is scored as it is found."""
+    with suppress(UserError):  # too little to divide, so no run was made on it
+        if digest((divided := data.for_training()).held_out) == held_out:
+            data = divided
+    name = name or next(n for n in (default, "test", "val", *data.splits) if len(data.splits.get(n, ())))
+    return name, data.split(name)
 
 
 def summary(metrics: Mapping[str, Any]) -> str:
@@ -58,7 +58,7 @@ def run_test(
 ) -> dict[str, Any]:
     """Score through ``Detector`` or ``Classifier``, unless the config has mmdet's own data set or masks."""
     path = locate(checkpoint)
-    folder = Path(work_dir or (Path("work_dirs") / path.stem if path.parent == SHIPPED_WEIGHTS else path.parent))
+    folder = Path(work_dir or (path.parent if Path(checkpoint).is_file() else Path("work_dirs") / path.stem))
     card, metrics, dataset = None, None, {}  # type: ignore[var-annotated]
     if config or options or launcher != "none":
         from r2mm.engine.configured import configured_test  # a checkpoint alone needs no OpenMMLab package
@@ -72,16 +72,19 @@ def run_test(
         labelled = read(root).with_classes(predictor.classes)
         for problem in labelled.problems:
             print(f"data: {printable(problem)}", file=sys.stderr)
-        split, chosen = _chosen_split(labelled, split, dataset.get("split", "test"))
+        split, chosen = _chosen_split(labelled, split, dataset.get("split", "test"), predictor.card.held_out)
+        if count := dataset.get("indices"):
+            chosen = labelled._take(chosen, list(range(min(count, len(chosen)))))
         if not len(chosen):
             raise UserError(f"the {split} split of {root} has no images")
         if isinstance(predictor, Detector):
             metrics = evaluate_detector(predictor, chosen, labelled.layout == "voc", rotations)
         else:
             metrics = evaluate_classifier(predictor, chosen, rotations)
-        metrics = {"split": split, "images": len(chosen), **metrics}
+        metrics = {"data": str(root), "split": split, "images": len(chosen), **metrics}
     elif rotations:
         raise UserError("--rotations needs boxes in a labelled folder: give the checkpoint alone, with --data DIR")
+    metrics = {"model": str(checkpoint), **metrics}
     if not dist.is_initialized() or dist.get_rank() == 0:
         text = json.dumps(metrics, indent=1)
         print(summary(metrics))

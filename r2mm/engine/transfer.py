@@ -11,6 +11,8 @@ from torch import nn
 from r2mm.checkpoint import State, load_weights
 from r2mm.deploy.loading import card_of
 from r2mm.engine.configs import of_type, set_num_classes
+from r2mm.errors import UserError
+from r2mm.models.base import resolve_strides
 
 
 def keep_class_width(cfg: Config, state: State) -> None:
@@ -28,9 +30,19 @@ def _class_layer(model: nn.Module, model_cfg: Any, classes: int) -> list[str]:
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
 
 
+def _weightless_options(model: Any) -> dict[str, Any]:
+    """The options that change a network and leave no trace in its tensors' shapes."""
+    options = model.get("backbone") or model.get("options") or {}
+    strides = options.get("strides") if "name" in model else None
+    resolved = resolve_strides(strides, options.get("small_input", False))
+    return dict(centered=bool(options.get("centered")), strides=resolved)
+
+
 def start_from(model: nn.Module, model_cfg: Any, classes: Sequence[str], checkpoint: dict, source: str) -> str:
     """Load the weights, and say what was kept."""
     card, state = card_of(checkpoint, source), checkpoint["state_dict"]
+    if card and (theirs := _weightless_options(card.model)) != (ours := _weightless_options(model_cfg)):
+        raise UserError(f"{source} is of another architecture: it has {theirs}, and the config has {ours}")
     known = card.classes if card else checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes", ())
     if list(known) == list(classes):
         load_weights(model, state, source)

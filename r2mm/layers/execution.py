@@ -23,17 +23,19 @@ class Routes:
         merge_up_to: Input channels up to which a pointwise and a depthwise filter run as one dense filter.
         fourier_from: The ``c_in * c_out / (c_in + c_out)`` from which the Fourier route saves more in
             products than its two extra passes over memory cost.
+        odd_depthwise: Pad a fused 4×4 depthwise filter to 5×5, for which cuDNN has a fast kernel.
     """
 
     merge_up_to: int = 0
     fourier_from: float = float("inf")
+    odd_depthwise: bool = False
 
 
 ROUTES = {
     "cpu": Routes(fourier_from=20),
     "cpu-avx512": Routes(merge_up_to=64, fourier_from=48),
     "cpu-half": Routes(merge_up_to=64),
-    "cuda": Routes(merge_up_to=128),
+    "cuda": Routes(merge_up_to=128, odd_depthwise=True),
 }
 _CPU = "cpu-avx512" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "cpu"
 

@@ -50,7 +50,7 @@ EXACT = Group("strict", centered=True)
 
 def to_fields(x: Tensor, order: int) -> Tensor:
     """View ``(N, order * c, H, W)`` as ``(N, H, W, order, c)``."""
-    return x.permute(0, 2, 3, 1).unflatten(3, [order, -1])
+    return x.permute(0, 2, 3, 1).reshape(x.shape[0], x.shape[2], x.shape[3], order, -1)
 
 
 def from_fields(x: Tensor) -> Tensor:

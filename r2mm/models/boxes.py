@@ -29,7 +29,7 @@ def cell_centers(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor
 def decode_boxes(side_logits: Tensor, centers: Tensor, strides: Tensor) -> Tensor:
     """Boxes ``(..., 4)`` from the expected distance to each side, given logits ``(..., 4 * BINS)``."""
     bins = torch.arange(BINS, device=side_logits.device, dtype=side_logits.dtype)
-    distances = (side_logits.unflatten(-1, (4, BINS)).softmax(-1) * bins).sum(-1) * strides
+    distances = (side_logits.reshape(*side_logits.shape[:-1], 4, BINS).softmax(-1) * bins).sum(-1) * strides
     return torch.cat([centers - distances[..., :2], centers + distances[..., 2:]], -1)
 
 
@@ -55,5 +55,5 @@ def suppress(
 
 def nms_settings(test_cfg: Mapping | None) -> tuple[float, float, int]:
     """The arguments of ``suppress`` from an mmdet ``test_cfg``."""
-    cfg = test_cfg or {}
+    cfg = (test_cfg or {}).get("rcnn", test_cfg or {})
     return cfg.get("score_thr", 0.001), cfg.get("nms", {}).get("iou_threshold", 0.7), cfg.get("max_per_img", 300)

@@ -7,6 +7,7 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
+from r2mm.checkpoint import SHIPPED_WEIGHTS
 from r2mm.errors import UserError
 from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3, R2Lifting, R2NetBlock, TransferBlock
 from r2mm.layers.fields import EXACT, Group, OrientationPool
@@ -93,13 +94,33 @@ class R2NetClassifier(StagedClassifier):
         super().__init__(stem, stages, final, channels, strides, 1280, in_chans, num_classes, global_pool, drop_rate)
 
 
+_MNIST = dict(input_size=(1, 28, 28), pool_size=(4, 4), mean=(0.0,), std=(1.0,), num_classes=10)
+_MNIST_TAGS = ("mnist", "rotated_mnist")
+
 default_cfgs = generate_default_cfgs(
-    {f"r2net_{size}{form}": default_cfg("stem.conv") for size in SIZES for form in ("", "_exact")}
+    {
+        **{
+            f"r2net_n.{tag}": default_cfg(
+                "stem.conv", file=str(SHIPPED_WEIGHTS / f"r2net_n.{tag}.safetensors"), **_MNIST
+            )
+            for tag in _MNIST_TAGS
+        },
+        # The star makes this the default, so that the bare name keeps timm's usual input and classes.
+        "r2net_n.untrained*": default_cfg("stem.conv"),
+        **{
+            name: default_cfg("stem.conv")
+            for size in SIZES
+            for name in (f"r2net_{size}", f"r2net_{size}_exact")
+            if name != "r2net_n"
+        },
+    }
 )
 
 
 @register_model
 def r2net_n(pretrained: bool = False, **options: Any) -> nn.Module:
+    if options.get("pretrained_cfg") in _MNIST_TAGS:
+        options.setdefault("strides", (2, 1, 2, 2, 1))
     return build(R2NetClassifier, "r2net_n", pretrained, size="n", **options)
 
 

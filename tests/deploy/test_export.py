@@ -47,7 +47,7 @@ def test_an_export_describes_itself_and_scores_the_same(exported, trained, scene
 def test_the_exact_detector_as_a_program_of_any_size(tmp_path):
     export(EXACT, tmp_path / "model.pt2")
     program, network = torch.export.load(tmp_path / "model.pt2").module(), load_network(EXACT)[1]
-    for images in (torch.rand(1, 3, 32, 32), torch.rand(3, 3, 96, 64)):
+    for images in (torch.rand(1, 3, 64, 64), torch.rand(3, 3, 96, 64)):
         torch.testing.assert_close(program(images), network(images), rtol=1e-3, atol=1e-2)
     with pytest.raises(UserError, match="can run code"):
         r2mm.Detector(tmp_path / "model.pt2")

@@ -72,10 +72,12 @@ def test_a_pickle_is_refused_from_a_url(changed, marker, tmp_path, monkeypatch):
             r2mm.Detector(f"http://127.0.0.1:{server.server_port}/changed.pth")
 
 
-@pytest.mark.parametrize("kind", ["import", "scope", "nms", "teacher", "hub"])
+@pytest.mark.parametrize("kind", ["import", "scope", "nms", "teacher", "padding", "hub"])
 def test_a_type_string_is_never_resolved(kind, changed, marker, tmp_path):
     (tmp_path / "teacher.py").write_text(f"open({str(marker)!r}, 'w')")
     nms = dict(type=f"open({str(marker)!r}, 'w')")
+    conv = dict(type="ConvModule", in_channels=1, out_channels=1, kernel_size=1)
+    conv.update(padding_mode="os.mkdir", padding=str(marker))
     card = {
         "import": dict(model=dict(type="os.mkdir", path=str(marker))),
         "scope": dict(model=dict(type="RetinaNet", _scope_="teacher")),
@@ -83,6 +85,7 @@ def test_a_type_string_is_never_resolved(kind, changed, marker, tmp_path):
         "teacher": dict(
             model=dict(type="KnowledgeDistillationSingleStageDetector", teacher_config=str(tmp_path / "teacher.py"))
         ),
+        "padding": dict(model=dict(type="RetinaNet", backbone=conv, neck=None, bbox_head={})),
         "hub": dict(task="classify", model=dict(name=f"local-dir:{tmp_path}")),
     }[kind]
     with pytest.raises(UserError, match="asks for"):

@@ -44,12 +44,12 @@ def with_masks(scenes, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "rtmdet"])
+@pytest.mark.filterwarnings("ignore:an image may have more")
 def test_each_detector_trains_scores_and_predicts(name, tiny_run, with_masks, scenes, tmp_path):
     run = tiny_run(small_copy(name, tmp_path), with_masks)
     detector = r2mm.Detector(run / "last.pth", "cpu", min_score=0.0)
-    with pytest.warns(UserWarning, match="max_per_img=16"):
-        (found,) = detector(scenes / "test" / "test_0000.jpg")
-    assert len(found) and found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
+    (found,) = detector(scenes / "test" / "test_0000.jpg")
+    assert len(found) > 16 and found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
     metrics = run_test(run / "last.pth", run / "config.py", device="cpu")
     assert 0 <= metrics["AP"] <= 1 and ("coco/segm_mAP" in metrics) == (name == "mask_rcnn")
 

@@ -24,7 +24,9 @@ def test_it_trains_a_step_and_predicts(tmp_path):
     model = build(tmp_path, "_delete_=True, type='R2Net', size='n'")
     model.init_weights()
     before = model.backbone.stem.conv.weight.clone()
-    losses = model.train_step(demo_mm_inputs(2, [[3, 64, 64]] * 2), OptimWrapper(torch.optim.SGD(model.parameters(), 0.001)))
+    losses = model.train_step(
+        demo_mm_inputs(2, [[3, 64, 64]] * 2), OptimWrapper(torch.optim.SGD(model.parameters(), 0.001))
+    )
     assert losses["loss"].isfinite() and not torch.equal(model.backbone.stem.conv.weight, before)
     model.roi_head.test_cfg.score_thr = 0
     with torch.no_grad():

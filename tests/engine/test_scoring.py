@@ -58,10 +58,8 @@ def test_one_of_two_boxes_under_each_protocol_and_with_the_other_difficult():
     assert coco_scores([sample], [one], ["a"])["AP"] == pytest.approx(51 / 101)
     sample.difficult[1] = True
     for detections in (one, found(sample.boxes, [0.5, 0.9])):
-        assert (
-            voc07_score([sample], [detections]) == 1
+        assert voc07_score([sample], [detections]) == 1
         assert coco_scores([sample], [detections], ["a"])["AP"] == pytest.approx(1)
-        )
 
 
 def test_no_detections_score_zero_and_an_absent_class_has_no_ap():

@@ -122,6 +122,23 @@ def test_a_new_run_never_replaces_an_earlier_one(trained, tiny_runner, cli, scen
     assert Path("work_dirs/sbdet_n-2/last.pth").exists() and not any(Path("work_dirs/sbdet_n").iterdir())
 
 
+def test_a_resume_with_other_settings_is_refused_and_the_runs_own_config_goes_on(trained, tiny_run, cli, tmp_path):
+    run = Path(shutil.copytree(trained, tmp_path / "moved"))
+    before = (run / "config.py").read_text()
+    with pytest.raises(UserError, match=r"model\.backbone\.centered False, not True"):
+        tiny_run("sbdet_n_demo", work_dir=run, resume=True, model__backbone__centered=True)
+    assert (run / "config.py").read_text() == before
+    assert (
+        cli("train", run / "config.py", "--resume", "--device", "cpu", "--cfg-options", "train_cfg.max_epochs=15")[0]
+        == 0
+    )
+    assert weights(run, key="meta")["epoch"] == 15 and weights(trained, key="meta")["epoch"] == 14
+
+
+def test_a_folder_with_no_splits_is_scored_whole(trained, scenes, tmp_path):
+    assert run_test(trained / "last.pth", data=scenes / "train", work_dir=tmp_path, device="cpu")["images"] == 10
+
+
 def test_spawned_workers_give_the_same_weights(tiny_run):
     spawned = dict(train_dataloader__num_workers=1, train_dataloader__multiprocessing_context="spawn")
     torch.testing.assert_close(weights(tiny_run(**spawned)), weights(tiny_run()), rtol=0, atol=0)
@@ -150,6 +167,8 @@ def test_a_checkpoint_of_another_architecture_is_an_error(trained, tiny_run):
     with pytest.raises(UserError, match="another architecture"):
         tiny_run("sbdet_n_exact", load_from=str(trained / "last.pth"))
     with pytest.raises(UserError, match="another architecture"):
+        tiny_run(load_from=str(trained / "last.pth"), model__backbone__centered=True)
+    with pytest.raises(UserError, match="another architecture"):
         run_test(trained / "last.pth", "sbdet_s")
 
 
@@ -161,6 +180,7 @@ def test_classes_that_conflict_with_the_data_are_named_before_the_first_step(tin
 def test_class_names_stay_text_in_the_runs_config(tiny_runner, scenes, tmp_path):
     names = ["{{ fileDirname }}", 'it\'s \\ "клетка"', "{{$HOME:x}}"]
     runner = tiny_runner(data=renamed(scenes, tmp_path / "data", *names))
+    runner.load_or_resume()
     assert load_config(Path(runner.work_dir) / "config.py").train_dataloader.dataset.metainfo.classes == names
 
 
@@ -202,8 +222,9 @@ def test_a_trained_classifier_opens_in_timm_and_in_ours(trained_classifier, clas
     assert run_test(path, trained_classifier / "config.py", device="cpu")["top1"] == validated["top1"]
 
 
-def test_any_timm_model_is_one_line(tiny_run, class_folders):
-    run = tiny_run("r2net_n", class_folders, model__name="resnet10t", input_size=32, train_dataloader__batch_size=11)
+@pytest.mark.parametrize("name", ["resnet10t", "test_vit"])
+def test_any_timm_model_is_one_line(name, tiny_run, class_folders):
+    run = tiny_run("r2net_n", class_folders, model__name=name, input_size=32, train_dataloader__batch_size=21)
     assert r2mm.Classifier(run / "best.pth", "cpu").classes == ("dark", "light")
 
 

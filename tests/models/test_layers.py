@@ -8,6 +8,7 @@ from r2mm import layers
 from r2mm.analysis.costs import costs
 from r2mm.analysis.equivariance import equivariance_errors
 from r2mm.layers import Group, turn
+from r2mm.layers.execution import Routes
 from r2mm.layers.filters import FilterRotation
 from r2mm.models.detector import sbdet
 
@@ -119,7 +120,7 @@ def test_every_form_fuses(options):
     torch.manual_seed(0)
     images = torch.rand(4, 3, 64, 64)
     model = with_fitted_norms(sbdet("n", 2, **options), images)
-    fused = r2mm.fuse(r2mm.fuse(model))
+    fused = r2mm.fuse(r2mm.fuse(model, Routes(64, 20, odd_depthwise=True)))
     torch.testing.assert_close(fused(images), model(images), rtol=1e-3, atol=0.02)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())
 
