@@ -2,6 +2,7 @@
 
 import sys
 import unicodedata
+from collections.abc import Iterable
 
 
 def printable(text: object) -> str:
@@ -16,7 +17,7 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
-def table(rows: list[list[object]]) -> str:
+def table(rows: Iterable[Iterable[object]]) -> str:
     """A Markdown table, aligned so that it also reads well in a terminal. The first row is the header."""
     cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

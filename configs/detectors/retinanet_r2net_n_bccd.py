@@ -12,7 +12,7 @@ _base_.train_dataloader.dataset.pipeline[2].scale = (320, 320)
 _base_.val_dataloader.dataset.pipeline[1].scale = (320, 320)
 _base_.test_dataloader.dataset.pipeline[1].scale = (320, 320)
 
-train_cfg = dict(max_epochs=30, val_interval=10)
+train_cfg = dict(max_epochs=20, val_interval=10)
 optim_wrapper = dict(optimizer=dict(lr=0.002))
 _base_.param_scheduler[0].end = 50
 default_hooks = dict(logger=dict(interval=10))

@@ -18,7 +18,7 @@ def rows_of(network: nn.Module) -> dict[str, nn.Module]:
     if isinstance(net, DenseDetector):
         return {str(number): row for number, row in net.rows().items()}
     if isinstance(net, StagedClassifier):
-        rows = [net.stem, *(row for stage in net.stages for row in stage), net.final, net.head]
+        rows = [net.stem, *(row for stage in net.stages for row in stage.children()), net.final, net.head]
         return {str(number): row for number, row in enumerate(rows)}
     return {name: child for name, child in net.named_children() if any(True for _ in child.parameters())}
 

@@ -49,7 +49,8 @@ def evaluate_detector(detector: Detector, samples: list[Sample], voc: bool, rota
     detector.limit = configured if detector.card.tile_scale else max(configured, detection_limits(samples)[1])
     paths = [sample.path for sample in samples]
     upright = _predict(detector, paths, 0)
-    metrics = detection_scores(samples, upright, detector.classes, voc) | {"detections_kept": detector.limit}
+    metrics = detection_scores(samples, upright, detector.classes, voc)
+    metrics["detections_kept"] = detector.limit
     for degrees in ANGLES if rotations else ():
         found = _predict(detector, paths, degrees) if degrees else upright
         scores = detection_scores([turn_sample(s, degrees) for s in samples], found, detector.classes, voc=False)

@@ -33,10 +33,13 @@ def _mean(precision: np.ndarray) -> float | None:
 
 def coco_scores(samples: Sequence[Sample], found: Sequence[Detections], classes: Sequence[str]) -> dict[str, Any]:
     """AP from 0 to 1; ``None`` where there is no box to find. Difficult boxes count neither way."""
+    images, labels, boxes = _columns(samples)
     truth = COCO.from_arrays(
         [dict(id=i, width=sample.width, height=sample.height) for i, sample in enumerate(samples, 1)],
         [dict(id=i, name=str(i)) for i in range(1, len(classes) + 1)],
-        *_columns(samples),
+        images,
+        labels,
+        boxes.round(3),  # back from float32 to the file's decimals, which decide an IoU on a threshold
         area=np.concatenate([np.where(s.difficult, _OUT_OF_RANGE, s.areas.astype(float)) for s in samples]),
         iscrowd=np.concatenate([sample.crowd for sample in samples]).astype(int),
     )

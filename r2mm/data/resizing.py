@@ -32,6 +32,9 @@ class Placement:
     margin: tuple[int, int]
     size: tuple[int, int]  # of the image
 
+    def place(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes * (self.scale * 2) + self.margin * 2
+
     def restore(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes on the canvas as boxes inside the image."""
         return ((boxes - self.margin * 2) / (self.scale * 2)).clip(0, self.size * 2).astype(np.float32)

@@ -55,7 +55,7 @@ def merge_tiles(tiles: list[Detections], windows: np.ndarray, overlap: float, sc
     for i, window in enumerate(windows):
         shared = np.hstack([np.maximum(window[:2], windows[:i, :2]), np.minimum(window[2:], windows[:i, 2:])])
         for j in np.flatnonzero((shared[:, 2:] > shared[:, :2]).all(1)):
-            links.append(_same_objects(tiles[i], tiles[j], shared[j]) + starts[[i, j]])
+            links.append(_same_objects(tiles[i], tiles[j], shared[j]) + np.array([starts[i], starts[j]]))
     pairs = np.concatenate(links)
     graph = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(starts[-1],) * 2)
     count, objects = csgraph.connected_components(graph, directed=False)

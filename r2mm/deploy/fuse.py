@@ -24,7 +24,7 @@ class CenteredConv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         geometry: Any = (self.stride, self.padding, self.dilation)
         weight = center_filter(self.weight, list(x.shape[2:]), *geometry)
-        return F.conv2d(x, weight, self.bias, *geometry, self.groups)
+        return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class MixOrientations(nn.Module):
@@ -52,7 +52,7 @@ def _conv(weight: Tensor, bias: Tensor | None = None, stride: int = 1, groups: i
 
 
 def _spatial(conv: SpatialGConv, weight: Tensor, groups: int) -> nn.Module:
-    return _conv(weight, None, conv.stride, groups, CenteredConv2d if conv.centered else nn.Conv2d)
+    return _conv(weight, None, conv.stride, groups, CenteredConv2d if conv.centered and conv.stride > 1 else nn.Conv2d)
 
 
 def _pointwise(conv: PointwiseGConv, routes: Routes) -> list[nn.Module]:

@@ -162,7 +162,8 @@ class Detector(Predictor[Detections]):
 
     def _suppressed(self, pixels: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:
         if not isinstance(self.run, MMDetRuntime):
-            return [suppress(*one, self.min_score, self.iou, self.limit) for one in zip(*self.run(pixels), strict=True)]
+            images = zip(*self.run(pixels), strict=True)
+            return [suppress(boxes, scores, self.min_score, self.iou, self.limit) for boxes, scores in images]
         self.run.set_limits(self.min_score, self.limit or 100_000)
         outputs, settings = self.run(pixels), self.card.model.get("test_cfg") or {}
         proposals = settings.get("rpn", {}).get("max_per_img", np.inf)

@@ -23,6 +23,8 @@ MODELS.register_module(module=YOLOv8Neck)
 class SBDet(SingleStageDetector):
     """A single-stage detector whose neck takes the backbone's size and options, so each is said once."""
 
+    bbox_head: Any
+
     def __init__(
         self,
         backbone: Mapping,

@@ -11,10 +11,11 @@ from mmengine.logging import print_log
 from r2mm.analysis.scoring import detection_scores, top_k_scores
 from r2mm.data.drawing import contact_sheet, draw_boxes
 from r2mm.data.images import read_image, write_image
+from r2mm.data.resizing import letterbox
 from r2mm.deploy.detections import Detections
 from r2mm.text import printable
 
-PICTURED = 8
+PICTURED, CELL = 8, 480
 
 
 class GatheredMetric(BaseMetric):
@@ -43,8 +44,9 @@ class DetectionMetric(GatheredMetric):
         for sample, one in zip(samples[:PICTURED], found, strict=False):
             one = one[one.scores > 0.25]
             image = read_image(sample.path, self.dataset.intensity)
-            pictures.append(draw_boxes(image, one.boxes, one.labels, classes, one.scores))
-        write_image(self.work_dir / "predictions.jpg", contact_sheet(pictures))
+            image, placement = letterbox(image, CELL / max(image.shape[:2]))
+            pictures.append(draw_boxes(image, placement.place(one.boxes), one.labels, classes, one.scores))
+        write_image(self.work_dir / "predictions.jpg", contact_sheet(pictures, cell=CELL))
         scores = detection_scores(samples, found, classes, self.dataset.layout == "voc")
         per_class = (f"{printable(name)} {ap:.3f}" for name, ap in scores["AP_per_class"].items() if ap is not None)
         print_log(f"AP per class, on {len(results)} images: {', '.join(per_class)}", "current")

@@ -17,6 +17,8 @@ class DecayFiltersOnly(DefaultOptimWrapperConstructor):
     ``paramwise_cfg=dict(delta_lr_mult=...)`` scales the learning rate of Δ.
     """
 
+    paramwise_cfg: dict[str, Any]
+
     def __call__(self, model: nn.Module) -> OptimWrapper:
         if set(self.paramwise_cfg) - {"delta_lr_mult"}:  # mmengine's own settings need its own groups
             self.paramwise_cfg = {"norm_decay_mult": 0, "bias_decay_mult": 0, **self.paramwise_cfg}

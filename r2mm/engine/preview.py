@@ -27,8 +27,7 @@ def _detection_samples(data: LabelledImages, samples: list, chosen: np.ndarray) 
     plain = []
     for sample in (samples[index] for index in chosen):
         image, placement = letterbox(read_image(sample.path, intensity), CELL / max(sample.width, sample.height))
-        boxes = sample.boxes * (placement.scale * 2) + placement.margin * 2
-        plain.append(draw_boxes(image, boxes, sample.labels, data.classes))
+        plain.append(draw_boxes(image, placement.place(sample.boxes), sample.labels, data.classes))
     mosaic, *others = load_config("sbdet_n").train_dataloader.dataset.pipeline[:-1]
     pipeline = [{**mosaic, "size": CELL, "close_last": 0}, *others]
     with DefaultScope.overwrite_default_scope("mmdet"):

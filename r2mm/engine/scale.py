@@ -46,7 +46,7 @@ def plan_scale(cfg: Config, train: list, on_gpu: bool, say: Say) -> None:
 def use_tiles(cfg: Config, data: Any, say: Say) -> Any:
     """Train and validate on tiles, which are cut once into the run's folder."""
     datasets, folder = datasets_of(cfg), Path(cfg.work_dir).absolute() / "tiles"
-    splits = {name: datasets[name]["split"] for name in ("train", "val") if name in datasets}
+    splits: dict[str, str] = {name: datasets[name]["split"] for name in ("train", "val") if name in datasets}
     scale, overlap = cfg.tiling.get("scale", 1.0), cfg.tiling.get("overlap", cfg.input_size // 5)
     if not (scale > 0 and 0 <= overlap < cfg.input_size):
         raise UserError(f"tiling needs a scale over 0 and an overlap under input_size, not {dict(cfg.tiling)}")

@@ -31,7 +31,10 @@ class SpatialGConv(nn.Module):
         self.weight = _new_weight(*shape)
         self.rotate = FilterRotation(shape[-1], group)
         self.stride, self.groups, self.order = stride, groups, group.order
-        self.centered = group.centered and stride > 1
+        self.centered = group.centered
+
+    def set_stride(self, stride: int) -> None:
+        self.stride = stride
 
     def filter(self) -> Tensor:
         """The filter of the plain convolution that this layer equals."""

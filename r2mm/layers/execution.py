@@ -100,8 +100,8 @@ def dense_filter(weight: Tensor, rolls: Tensor) -> Tensor:
 def spatial_conv(x: Tensor, weight: Tensor, stride: int, centered: bool, groups: int = 1) -> Tensor:
     """Convolve with the padding that keeps the size, and about the centre if asked."""
     padding = weight.shape[2] // 2
-    if centered:
-        weight = center_filter(weight, x.shape[2:], [stride, stride], [padding, padding], [1, 1])
+    if centered and stride > 1:
+        weight = center_filter(weight, list(x.shape[2:]), [stride, stride], [padding, padding], [1, 1])
     return F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, None, stride, padding, 1, groups)
 
 

@@ -1,8 +1,12 @@
 """Batch norm per field, then SiLU, keeping one tensor for the backward pass where the pair would keep two."""
 
+import os
+import sysconfig
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
+from shutil import which
 from typing import Any
 
 import torch
@@ -38,18 +42,20 @@ class _NormSiLU(torch.autograd.Function):
 
 @cache
 def _kernel(device_type: str, dtype: torch.dtype) -> Callable[..., Tensor]:
-    if device_type == "cuda" and dtype != torch.float64 and find_spec("triton"):
+    compiler = os.environ.get("CC") or which("gcc") or which("clang")  # Triton builds its launchers with one
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if device_type == "cuda" and dtype != torch.float64 and find_spec("triton") and compiler and headers:
         from r2mm.layers.norm_triton import TritonNormSiLU
 
         return TritonNormSiLU.apply
     return _NormSiLU.apply
 
 
-def norm_silu(x: Tensor, norm: nn.Module) -> Tensor:
+def norm_silu(x: Tensor, norm: Any) -> Tensor:
     learns_statistics = type(norm) is nn.BatchNorm2d and norm.training and norm.momentum is not None
     if not learns_statistics or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return F.silu(norm(x))
-    norm.num_batches_tracked += 1  # type: ignore[operator]
+    norm.num_batches_tracked += 1
     return _kernel(x.device.type, x.dtype)(x, norm.weight, norm.bias, norm)
 
 

@@ -83,8 +83,12 @@ class SymmetricConv2d(nn.Conv2d):
             raise UserError(f"padding='same' pads one side more than the other for a filter of {kernel_size}")
         self.padding: tuple[int, int] = (top, left)
         self._require_square("stride", "padding", "dilation")
+        self.set_stride(*self.stride)
+
+    def set_stride(self, rows: int, columns: int | None = None) -> None:
+        self.stride: tuple[int, int] = (rows, columns or rows)
         # An axis that the symmetry never reverses needs no centring.
-        reversed_axes = (symmetry != "hflip", symmetry != "vflip")
+        reversed_axes = (self.symmetry != "hflip", self.symmetry != "vflip")
         self.centered_stride = [s if flag else 1 for s, flag in zip(self.stride, reversed_axes, strict=True)]
         self.remaining_dilation = [1 if s > 1 else d for s, d in zip(self.centered_stride, self.dilation, strict=True)]
 

@@ -25,7 +25,7 @@ class R2Net(nn.Module):
         options: ``equivariance``, ``centered``, ``sigma`` and ``group_order``; see ``Group``.
     """
 
-    trunk: ClassVar = staticmethod(r2net_trunk)
+    trunk: ClassVar[Any] = staticmethod(r2net_trunk)
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class R2Net(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        rows = [row for stage in self.stages[: max(self.out_indices) + 1] for row in stage]
+        rows = [row for stage in self.stages[: max(self.out_indices) + 1].children() for row in stage.children()]
         # The first two rows have the largest maps and little arithmetic, so they are always rebuilt.
         x = recomputed(nn.Sequential(self.stem, rows[0]), x, random=False)
         maps = []

@@ -65,10 +65,29 @@ class StagedClassifier(nn.Module):
         self.stem, self.stages, self.final = stem, stages, final
         self.head = ClassifierHead(num_features, num_classes, global_pool, drop_rate)
         names = ["stem", *(f"stages.{i}" for i in range(len(stages)))]
-        self.feature_info = [
-            dict(num_chs=width, reduction=reduction, module=name)
-            for width, reduction, name in zip(channels, accumulate(strides, mul), names, strict=True)
+        self.feature_info: list[dict[str, Any]] = [
+            dict(num_chs=width, module=name) for width, name in zip(channels, names, strict=True)
         ]
+        # Strides and centring leave no trace in the weights' shapes, so the state dict records them.
+        centered = any(getattr(module, "centered", False) for module in stem.modules())
+        self.register_buffer("geometry", torch.tensor([*strides, centered]))
+        self._set_strides(strides)
+
+    def _set_strides(self, strides: Sequence[int]) -> None:
+        parts = zip([self.stem, *self.stages], self.feature_info, strides, accumulate(strides, mul), strict=False)
+        for part, info, stride, reduction in parts:
+            first: Any = next(module for module in part.modules() if hasattr(module, "set_stride"))
+            first.set_stride(stride)
+            info["reduction"] = reduction
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        """Weights bring their strides along, unless the model was given strides of its own."""
+        if (stored := state_dict.get(f"{prefix}geometry")) is not None:
+            (*strides, centered), (*own, own_centered) = stored.tolist(), self.get_buffer("geometry").tolist()
+            if centered != own_centered or tuple(own) not in (STRIDES, tuple(strides)):
+                raise UserError(f"these weights need strides={tuple(strides)} and centered={bool(centered)}")
+            self._set_strides(strides)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
@@ -158,7 +177,7 @@ def default_cfg(first_conv: str, **overrides: Any) -> dict[str, Any]:
 def build(model_class: type[StagedClassifier], name: str, pretrained: bool, **options: Any) -> nn.Module:
     """Build a registered model the way ``timm.create_model`` expects."""
     features = dict(flatten_sequential=True, out_indices=(0, 1, 2, 3, 4))
-    model = build_model_with_cfg(model_class, name, pretrained, feature_cfg=features, **options)
+    model: Any = build_model_with_cfg(model_class, name, pretrained, feature_cfg=features, **options)
     if options.get("small_input"):
         model.pretrained_cfg.update(input_size=(3, 32, 32), pool_size=(8, 8))
     return model

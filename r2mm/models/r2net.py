@@ -95,7 +95,6 @@ class R2NetClassifier(StagedClassifier):
 
 
 _MNIST = dict(input_size=(1, 28, 28), pool_size=(4, 4), mean=(0.0,), std=(1.0,), num_classes=10)
-_MNIST_TAGS = ("mnist", "rotated_mnist")
 
 default_cfgs = generate_default_cfgs(
     {
@@ -103,7 +102,7 @@ default_cfgs = generate_default_cfgs(
             f"r2net_n.{tag}": default_cfg(
                 "stem.conv", file=str(SHIPPED_WEIGHTS / f"r2net_n.{tag}.safetensors"), **_MNIST
             )
-            for tag in _MNIST_TAGS
+            for tag in ("mnist", "rotated_mnist")
         },
         # The star makes this the default, so that the bare name keeps timm's usual input and classes.
         "r2net_n.untrained*": default_cfg("stem.conv"),
@@ -119,8 +118,6 @@ default_cfgs = generate_default_cfgs(
 
 @register_model
 def r2net_n(pretrained: bool = False, **options: Any) -> nn.Module:
-    if options.get("pretrained_cfg") in _MNIST_TAGS:
-        options.setdefault("strides", (2, 1, 2, 2, 1))
     return build(R2NetClassifier, "r2net_n", pretrained, size="n", **options)
 
 

@@ -71,7 +71,7 @@ def yolov8_trunk(size: str, group: Group, in_channels: int = 3) -> tuple[nn.Modu
 class YOLOv8Backbone(R2Net):
     """Takes R2Net's arguments; ``equivariance='none'`` is the published network."""
 
-    trunk: ClassVar = staticmethod(yolov8_trunk)
+    trunk: ClassVar[Any] = staticmethod(yolov8_trunk)
 
 
 class YOLOv8Neck(PathAggregation):

@@ -155,3 +155,13 @@ def test_logits_under_quarter_turns_after_training(name, invariant):
         model.eval()
         error = max((model(x.rot90(k, (2, 3))) - model(x)).abs().max() for k in (1, 2, 3))
         assert (error < 1e-4) == invariant
+
+
+@every_model
+def test_weights_bring_their_strides_or_name_a_conflict(name):
+    trained, fresh = timm.create_model(name, small_input=True).eval(), timm.create_model(name).eval()
+    fresh.load_state_dict(trained.state_dict())
+    assert torch.equal(fresh(images(size=(16, 16))), trained(images(size=(16, 16))))
+    assert [info["reduction"] for info in fresh.feature_info] == [1, 1, 1, 2, 4]
+    with pytest.raises(ValueError, match=r"need strides=\(1, 1, 1, 2, 2\)"):
+        timm.create_model(name, strides=(2, 1, 1, 1, 1)).load_state_dict(trained.state_dict())
