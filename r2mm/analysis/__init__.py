@@ -1,0 +1,1 @@
+"""Scores, costs, equivariance errors and plots."""

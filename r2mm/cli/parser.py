@@ -29,7 +29,11 @@ def _add_run(parser: ArgumentParser, work_dir: str) -> None:
 
 
 def _add_runtime(parser: ArgumentParser) -> None:
-    parser.add_argument("--runtime", choices=["torch", "openvino", "onnxruntime"], help="for ONNX, by default openvino")
+    parser.add_argument(
+        "--runtime",
+        choices=["torch", "openvino", "onnxruntime"],
+        help="for ONNX, by default the one that suits the CPU",
+    )
     help_text = "16-bit numbers (default: on a GPU, unless the model is exact)"
     parser.add_argument("--half", "--amp", action=BooleanOptionalAction, help=help_text)
 

@@ -1,0 +1,1 @@
+"""All that patches or stands in for OpenMMLab."""

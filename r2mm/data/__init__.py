@@ -1,0 +1,1 @@
+"""Reading, resizing and augmenting images and their labels."""

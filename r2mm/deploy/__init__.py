@@ -1,0 +1,1 @@
+"""Fusing, exporting and running trained models."""

@@ -18,7 +18,7 @@ from r2mm.deploy.fuse import assume_even_sides, fuse
 from r2mm.deploy.loading import Normalized, load_network
 from r2mm.deploy.runtimes import onnx_session
 from r2mm.errors import UserError
-from r2mm.layers.execution import Routes
+from r2mm.layers.execution import HAS_AVX512, ROUTES, Routes
 from r2mm.models.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 
@@ -32,8 +32,8 @@ def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
     return isinstance(inner, DenseDetector | StagedClassifier) and card.input_size % MULTIPLE == 0
 
 
-def _plain_with_example(network: nn.Module, card: ModelCard) -> tuple[nn.Module, Tensor]:
-    plain, size = fuse(network, Routes()), (card.input_size, card.input_size)
+def _plain_with_example(network: nn.Module, card: ModelCard, routes: Routes) -> tuple[nn.Module, Tensor]:
+    plain, size = fuse(network, routes), (card.input_size, card.input_size)
     if _takes_any_size(network, card):
         assume_even_sides(plain)
         size = (3 * MULTIPLE, 5 * MULTIPLE)
@@ -42,7 +42,7 @@ def _plain_with_example(network: nn.Module, card: ModelCard) -> tuple[nn.Module,
 
 def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:
     """The fused network, with a dynamic batch and, where it allows, any size in multiples of 32."""
-    plain, example = _plain_with_example(network, card)
+    plain, example = _plain_with_example(network, card, Routes())
     shape: dict[int, Any] = {0: torch.export.Dim("batch", max=4096)}
     for axis, name in ((2, "rows"), (3, "columns")) if _takes_any_size(network, card) else ():
         shape[axis] = MULTIPLE * torch.export.Dim(name, min=2, max=1024)
@@ -53,7 +53,7 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
     """The same as ONNX. Tracing takes seconds, where the exporter built on ``torch.export`` can take minutes."""
     import onnx
 
-    plain, example = _plain_with_example(network, card)
+    plain, example = _plain_with_example(network, card, ROUTES["onnx-avx512" if HAS_AVX512 else "onnx"])
     outputs = ["boxes", "scores"] if card.task == "detect" else ["logits"]
     axes = {name: {0: "batch"} | ({1: "points"} if card.task == "detect" else {}) for name in outputs}
     axes["images"] = {0: "batch"} | ({2: "height", 3: "width"} if _takes_any_size(network, card) else {})

@@ -35,7 +35,10 @@ class MixOrientations(nn.Module):
         self.register_buffer("matrix", matrix)
 
     def forward(self, x: Tensor) -> Tensor:
-        return execution.mix_orientations(x, self.matrix)
+        if not torch.jit.is_tracing():
+            return execution.mix_orientations(x, self.matrix)
+        batch, _, height, width = x.shape  # ONNX has no channels-last memory
+        return (self.matrix @ x.reshape(batch, self.matrix.shape[1], -1)).reshape(batch, -1, height, width)
 
 
 class Branches(nn.ModuleList):

@@ -48,11 +48,12 @@ def ahead(function: Callable, items: Iterable, depth: int) -> Iterator:
 
 
 class Predictor(Generic[Result]):
-    """
+    """What ``Detector`` and ``Classifier`` share.
+
     Args:
         model: A checkpoint, an ONNX export, a URL, or the name of shipped weights.
         device: By default a CUDA GPU, where there is one.
-        runtime: For ONNX, ``'openvino'`` (the default where installed) or ``'onnxruntime'``.
+        runtime: For ONNX, ``'openvino'`` (the default with AVX-512) or ``'onnxruntime'``.
         half: Use 16-bit numbers. By default only on a GPU, and never for an exact model.
     """
 

@@ -16,7 +16,7 @@ from r2mm.checkpoint import CARD_KEY, ModelCard, locate
 from r2mm.deploy.fuse import fuse
 from r2mm.deploy.loading import Normalized, load_network
 from r2mm.errors import UserError
-from r2mm.layers.execution import routes_for
+from r2mm.layers.execution import HAS_AVX512, routes_for
 from r2mm.machine import choose_device, cores, keep_freed_memory
 from r2mm.models.detector import DenseDetector
 
@@ -128,7 +128,8 @@ def open_model(
     if path.suffix == ".onnx":
         if device not in (None, "cpu") or runtime not in (None, "openvino", "onnxruntime"):
             raise UserError("an ONNX model runs on the CPU, with runtime 'openvino' or 'onnxruntime'")
-        return _open_onnx(path, runtime or ("openvino" if find_spec("openvino") else "onnxruntime"), bool(half), card)
+        fastest = "openvino" if (HAS_AVX512 or half) and find_spec("openvino") else "onnxruntime"
+        return _open_onnx(path, runtime or fastest, bool(half), card)
     if runtime not in (None, "torch"):
         raise UserError(f"the runtime {runtime!r} needs an ONNX file: run `r2mm export` first")
     chosen = choose_device(device)

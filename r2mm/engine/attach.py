@@ -71,6 +71,11 @@ def attach_data(cfg: Config, say: Say) -> Any:
     say(f"classes: {len(data.classes)}, from the {'config' if stated else 'data'}: {', '.join(data.classes[:20])}")
     set_num_classes(cfg.model, len(data.classes))
 
+    for name in set(datasets) - {"train"}:
+        if datasets[name]["split"] == "test" and not len(data.splits.get("test", ())):
+            datasets[name]["split"] = "val"
+            if name == "val":  # which training must then leave alone
+                datasets["train"]["split"] = "train"
     train = data.split(datasets["train"]["split"])
     if task_of(cfg) == "detect" and not any(len(sample.boxes) for sample in train):
         raise UserError(f"{data.root} has no boxes to train on")
@@ -82,10 +87,8 @@ def attach_data(cfg: Config, say: Say) -> Any:
         say(
             f"intensity: the images are deeper than 8 bits; {intensity[0]:g} becomes 0 and {intensity[1]:g} becomes 255"
         )
-    for name, dataset in datasets.items():
+    for dataset in datasets.values():
         dataset["metainfo"] = {**dataset.get("metainfo", {}), "classes": list(data.classes)}
-        if name != "train" and dataset["split"] in ("val", "test") and not len(data.splits.get(dataset["split"], ())):
-            dataset["split"] = "val"
         if intensity:
             dataset["intensity"] = intensity
     if intensity and "pipeline" in datasets.get("test", {}) and not of_type(datasets["test"], "LoadImage"):

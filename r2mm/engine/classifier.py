@@ -51,7 +51,8 @@ def mix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @MODELS.register_module()
 class TimmClassifier(BaseModel):
-    """
+    """Trains with cross entropy, and predicts each image's five best classes.
+
     Args:
         name: For ``timm.create_model``, like ``options``.
         augment: The arguments of ``jitter``.

@@ -64,6 +64,7 @@ def _plan_schedule(cfg: Config, images: int, device: torch.device, say: Say) -> 
         say(f"schedule: {loop.max_epochs} epochs of {steps} steps; train_cfg.max_epochs changes it")
     if loop.get("val_interval") == AUTO:
         loop.val_interval = math.ceil(loop.max_epochs / 10)
+        say(f"validation: every {loop.val_interval} epochs")
     for scheduler in cfg.get("param_scheduler") or ():
         total, end = steps * loop.get("max_epochs", 0), scheduler.get("end")
         warms_up = scheduler.get("start_factor", 1) < 1 and not scheduler.get("by_epoch", True)
@@ -73,6 +74,7 @@ def _plan_schedule(cfg: Config, images: int, device: torch.device, say: Say) -> 
     for mosaic in of_type(loader, "FastMosaic"):
         if mosaic.get("close_last") == AUTO:
             mosaic["close_last"] = loop.max_epochs // 5
+            say(f"mosaic: off for the last {mosaic['close_last']} epochs")
 
 
 def plan_loaders(cfg: Config, device: torch.device) -> None:

@@ -35,9 +35,12 @@ ROUTES = {
     "cpu": Routes(fourier_from=20),
     "cpu-avx512": Routes(merge_up_to=64, fourier_from=48),
     "cpu-half": Routes(merge_up_to=64),
+    "onnx": Routes(fourier_from=30),
+    "onnx-avx512": Routes(),
     "cuda": Routes(merge_up_to=128, odd_depthwise=True),
 }
-_CPU = "cpu-avx512" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "cpu"
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_CPU = "cpu-avx512" if HAS_AVX512 else "cpu"
 
 
 def routes_for(x: Tensor) -> Routes:

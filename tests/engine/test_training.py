@@ -135,6 +135,11 @@ def test_a_resume_with_other_settings_is_refused_and_the_runs_own_config_goes_on
     assert weights(run, key="meta")["epoch"] == 15 and weights(trained, key="meta")["epoch"] == 14
 
 
+def test_a_config_that_validates_on_test_keeps_val_out_of_training_where_there_is_no_test(tiny_runner, scenes):
+    cfg = tiny_runner("sbdet_n_voc", scenes / "train").cfg
+    assert (cfg.train_dataloader.dataset.split, cfg.val_dataloader.dataset.split) == ("train", "val")
+
+
 def test_a_folder_with_no_splits_is_scored_whole(trained, scenes, tmp_path):
     assert run_test(trained / "last.pth", data=scenes / "train", work_dir=tmp_path, device="cpu")["images"] == 10
 
