@@ -19,7 +19,7 @@ from r2mm.data.sampler import Draw
 from r2mm.data.samples import Sample
 from r2mm.machine import cores
 
-CACHE_BYTES = 4 * 2**30
+CACHE_BYTES = 2 * 2**30
 
 
 @lru_cache(maxsize=2)

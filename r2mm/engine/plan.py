@@ -80,9 +80,8 @@ def _plan_schedule(cfg: Config, images: int, device: torch.device, say: Say) -> 
 def plan_loaders(cfg: Config, device: torch.device) -> None:
     """Apply ``input_size``, and choose the loaders' workers."""
     size = cfg.get("input_size")
-    if task_of(cfg) == "classify" and getattr(
-        timm.models.get_pretrained_cfg(cfg.model.name), "fixed_input_size", False
-    ):
+    known = timm.models.get_pretrained_cfg(cfg.model.name) if task_of(cfg) == "classify" else None
+    if known and known.fixed_input_size:
         cfg.model.setdefault("options", {}).setdefault("img_size", size)
     share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     for loader in filter(None, map(cfg.get, LOADERS)):

@@ -94,26 +94,15 @@ class R2NetClassifier(StagedClassifier):
         super().__init__(stem, stages, final, channels, strides, 1280, in_chans, num_classes, global_pool, drop_rate)
 
 
-_MNIST = dict(input_size=(1, 28, 28), pool_size=(4, 4), mean=(0.0,), std=(1.0,), num_classes=10)
+def _mnist_cfg(name: str) -> dict[str, Any]:
+    digits = dict(input_size=(1, 28, 28), pool_size=(4, 4), mean=(0.0,), std=(1.0,), num_classes=10)
+    return default_cfg("stem.conv", file=str(SHIPPED_WEIGHTS / f"{name}.safetensors"), **digits)
 
-default_cfgs = generate_default_cfgs(
-    {
-        **{
-            f"r2net_n.{tag}": default_cfg(
-                "stem.conv", file=str(SHIPPED_WEIGHTS / f"r2net_n.{tag}.safetensors"), **_MNIST
-            )
-            for tag in ("mnist", "rotated_mnist")
-        },
-        # The star makes this the default, so that the bare name keeps timm's usual input and classes.
-        "r2net_n.untrained*": default_cfg("stem.conv"),
-        **{
-            name: default_cfg("stem.conv")
-            for size in SIZES
-            for name in (f"r2net_{size}", f"r2net_{size}_exact")
-            if name != "r2net_n"
-        },
-    }
-)
+
+_TRAINED = {name: _mnist_cfg(name) for name in ("r2net_n.mnist", "r2net_n.rotated_mnist")}
+# The star keeps the bare name untrained, with timm's usual input and classes.
+_UNTRAINED = ["r2net_n.untrained*", "r2net_s", "r2net_m", "r2net_x", *(f"r2net_{size}_exact" for size in SIZES)]
+default_cfgs = generate_default_cfgs(_TRAINED | {name: default_cfg("stem.conv") for name in _UNTRAINED})
 
 
 @register_model
