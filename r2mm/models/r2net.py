@@ -99,7 +99,7 @@ def _mnist_cfg(name: str) -> dict[str, Any]:
     return default_cfg("stem.conv", file=str(SHIPPED_WEIGHTS / f"{name}.safetensors"), **digits)
 
 
-_TRAINED = {name: _mnist_cfg(name) for name in ("r2net_n.mnist", "r2net_n.rotated_mnist")}
+_TRAINED: dict[str, Any] = {name: _mnist_cfg(name) for name in ("r2net_n.mnist", "r2net_n.rotated_mnist")}
 # The star keeps the bare name untrained, with timm's usual input and classes.
 _UNTRAINED = ["r2net_n.untrained*", "r2net_s", "r2net_m", "r2net_x", *(f"r2net_{size}_exact" for size in SIZES)]
 default_cfgs = generate_default_cfgs(_TRAINED | {name: default_cfg("stem.conv") for name in _UNTRAINED})
