@@ -22,9 +22,9 @@ class _NormSiLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
-        y, mean, inv_std = torch.native_batch_norm(
-            x, weight, bias, norm.running_mean, norm.running_var, True, norm.momentum, norm.eps
-        )
+        # One value per field has no unbiased variance to learn from.
+        running = (norm.running_mean, norm.running_var) if x.numel() > x.shape[1] else (None, None)
+        y, mean, inv_std = torch.native_batch_norm(x, weight, bias, *running, True, norm.momentum, norm.eps)
         ctx.save_for_backward(x, weight, bias, mean, inv_std)
         return F.silu(y, inplace=True)
 
