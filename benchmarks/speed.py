@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=[*NETWORK_PARTS, *WORKFLOW_PARTS], help="default: all")
     parser.add_argument("--sizes", default="n", help="any of n, s and m, as in nsm")
     parser.add_argument("--all", action="store_true", help="add other batches, 320 to 1,280 px, and the classifier")
-    parser.add_argument("--peers", type=Path, help="a folder from `pip install --no-deps --target DIR ultralytics`")
+    parser.add_argument("--peers", type=Path, help="a folder that holds Ultralytics; see docs/results.md")
     parser.add_argument("--data", type=Path, help="a labelled folder such as BCCD (default: generated scenes)")
     parser.add_argument("--device")
     parser.add_argument("--no-autotune", action="store_true", help="skip cuDNN's trials, for all contenders")
