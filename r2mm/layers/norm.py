@@ -23,8 +23,8 @@ class _NormSiLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
         # One value per field has no unbiased variance to learn from.
-        running = (norm.running_mean, norm.running_var) if x.numel() > x.shape[1] else (None, None)
-        y, mean, inv_std = torch.native_batch_norm(x, weight, bias, *running, True, norm.momentum, norm.eps)
+        old_mean, old_var = (norm.running_mean, norm.running_var) if x.numel() > x.shape[1] else (None, None)
+        y, mean, inv_std = torch.native_batch_norm(x, weight, bias, old_mean, old_var, True, norm.momentum, norm.eps)
         ctx.save_for_backward(x, weight, bias, mean, inv_std)
         return F.silu(y, inplace=True)
 
