@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from r2mm.deploy.fused_layers import Branches, CenteredConv2d, ConcatAndMix, MixAndSplit, MixOrientations, SiLU
 from r2mm.layers import execution
 from r2mm.layers.blocks import ConvNormAct, SplitBlock
 from r2mm.layers.centering import center_filter
@@ -16,34 +17,6 @@ from r2mm.layers.symmetric import SymmetricConv2d
 from r2mm.models.neck import PathAggregation
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class CenteredConv2d(nn.Conv2d):
-    """A strided convolution about the map's centre, which depends on whether its sides are odd or even."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        geometry: Any = (self.stride, self.padding, self.dilation)
-        weight = center_filter(self.weight, list(x.shape[2:]), *geometry)
-        return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-class MixOrientations(nn.Module):
-    matrix: Tensor
-
-    def __init__(self, matrix: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("matrix", matrix)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_tracing():
-            return execution.mix_orientations(x, self.matrix)
-        batch, _, height, width = x.shape  # ONNX has no channels-last memory
-        return (self.matrix @ x.reshape(batch, self.matrix.shape[1], -1)).reshape(batch, -1, height, width)
-
-
-class Branches(nn.ModuleList):
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return [branch(x) for branch in self]
 
 
 def _conv(weight: Tensor, bias: Tensor | None = None, stride: int = 1, groups: int = 1, kind: Any = nn.Conv2d) -> Any:
@@ -115,7 +88,10 @@ def _fold_norm(block: ConvNormAct, routes: Routes) -> nn.Sequential:
     conv.weight = nn.Parameter(conv.weight * scale.repeat(copies)[:, None, None, None])
     # What all orientations share is the constant term of the transform.
     conv.bias = nn.Parameter(F.pad(shift, (0, 4 * len(shift))) if fourier else shift.repeat(copies))
-    return nn.Sequential(*layers, nn.SiLU(inplace=True))
+    if isinstance(layers[-1], MixOrientations):
+        layers[-1].then_silu = True
+        return nn.Sequential(*layers)
+    return nn.Sequential(*layers, SiLU())
 
 
 def _channels_by_piece(fields: list[int], order: int) -> list[Tensor]:
@@ -124,20 +100,24 @@ def _channels_by_piece(fields: list[int], order: int) -> list[Tensor]:
 
 
 def _drop_reordering(block: Any) -> None:
-    """Permute a block's dense filters, so that it splits and concatenates plain channels."""
+    """Leave a block's splits and concatenations by fields to its Fourier transforms or its dense filters."""
     order = block.split.order
-    if len(block.merge) == 2:
+    if isinstance(block.merge[0], MixOrientations):
+        block.concat = ConcatAndMix(block.concat, block.merge.pop(0))
+    else:
         conv = block.merge[0]
         pieces = [block.hidden] * (conv.in_channels // order // block.hidden)
         block.merge[0] = _conv(conv.weight[:, torch.cat(_channels_by_piece(pieces, order))], conv.bias)
         block.concat.order = 1
-    if len(block.expand) == 2:
+    if isinstance(block.expand[0], MixOrientations):
+        block.split = MixAndSplit(block.expand.pop(-1), block.split)
+        if len(block.in_fields) > 1:
+            block.join = ConcatAndMix(block.join, block.expand.pop(0))
+    else:
         conv = block.expand[0]
         weight = conv.weight[:, torch.cat(_channels_by_piece(list(block.in_fields), order))]
         chunks = _channels_by_piece([block.hidden] * block.split.chunks, order)
-        block.split = Branches(
-            nn.Sequential(_conv(weight[rows], conv.bias[rows]), nn.SiLU(inplace=True)) for rows in chunks
-        )
+        block.split = Branches(nn.Sequential(_conv(weight[rows], conv.bias[rows]), SiLU()) for rows in chunks)
         block.join.order, block.expand = 1, nn.Identity()
 
 

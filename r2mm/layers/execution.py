@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from r2mm.layers.backends import cpu_kernels_for
 from r2mm.layers.centering import center_filter
 from r2mm.layers.fields import from_fields, to_fields
 from r2mm.layers.recompute import recomputed
@@ -32,7 +33,7 @@ class Routes:
 
 
 ROUTES = {
-    "cpu": Routes(fourier_from=20),
+    "cpu": Routes(fourier_from=16),
     "cpu-avx512": Routes(merge_up_to=64, fourier_from=48),
     "cpu-half": Routes(merge_up_to=64),
     "onnx": Routes(fourier_from=30),
@@ -85,6 +86,10 @@ class _FiveProducts(torch.autograd.Function):
 
 def mix_orientations(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiply the orientations of every field and pixel by ``matrix``."""
+    if not torch.jit.is_scripting():
+        kernels = cpu_kernels_for(x)
+        if kernels:
+            return kernels.Mix.apply(x, matrix)
     fields = to_fields(x, matrix.shape[1])
     pixels = fields.flatten(0, 2)
     mixed = torch.bmm(matrix.expand(pixels.shape[0], -1, -1), pixels)

@@ -1,12 +1,6 @@
 """Batch norm per field, then SiLU, keeping one tensor for the backward pass where the pair would keep two."""
 
-import os
-import sysconfig
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
-from shutil import which
 from typing import Any
 
 import torch
@@ -14,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from r2mm.layers.backends import cpu_kernels_for, has_triton
 from r2mm.layers.fields import from_fields, to_fields
 
 
@@ -40,14 +35,13 @@ class _NormSiLU(torch.autograd.Function):
         return *grads, None
 
 
-@cache
-def _kernel(device_type: str, dtype: torch.dtype) -> Callable[..., Tensor]:
-    compiler = os.environ.get("CC") or which("gcc") or which("clang")  # Triton builds its launchers with one
-    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    if device_type == "cuda" and dtype != torch.float64 and find_spec("triton") and compiler and headers:
+def _kernel(x: Tensor) -> Callable[..., Tensor]:
+    if x.is_cuda and x.dtype != torch.float64 and has_triton():
         from r2mm.layers.norm_triton import TritonNormSiLU
 
         return TritonNormSiLU.apply
+    if kernels := cpu_kernels_for(x):
+        return kernels.NormSiLU.apply
     return _NormSiLU.apply
 
 
@@ -55,8 +49,10 @@ def norm_silu(x: Tensor, norm: Any) -> Tensor:
     learns_statistics = type(norm) is nn.BatchNorm2d and norm.training and norm.momentum is not None
     if not learns_statistics or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return F.silu(norm(x))
+    if x.shape[1] != norm.num_features:
+        raise ValueError(f"a norm of {norm.num_features} fields was given {x.shape[1]}")
     norm.num_batches_tracked += 1
-    return _kernel(x.device.type, x.dtype)(x, norm.weight, norm.bias, norm)
+    return _kernel(x)(x, norm.weight, norm.bias, norm)
 
 
 torch.fx.wrap("norm_silu")

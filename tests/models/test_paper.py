@@ -1,5 +1,6 @@
 """r2mm against the paper: its Table 7, and its literal transcription on every execution route."""
 
+import copy
 import csv
 import itertools
 
@@ -90,25 +91,24 @@ def test_the_fused_copy_equals_the_transcription(route, device):
     assert ours.training and not any("bn" in name or "delta" in name for name in fused.state_dict())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(2, 8, 5, 28), (3, 48, 33, 68), (2, 1280, 7, 7), (16, 16, 160, 640), (2, 3, 4, 4)])
-def test_the_triton_norm_equals_batch_norm_and_silu(shape, dtype):
-    torch.manual_seed(0)
-    x = (torch.randn(shape, device="cuda") + 5).to(dtype)
-    grad = torch.randn(shape, device="cuda").to(dtype)
+@pytest.mark.parametrize("route", ROUTES)
+def test_in_float32_the_cpu_kernels_are_as_near_to_the_transcription_as_its_own_rounding(route, monkeypatch):
+    monkeypatch.setattr(execution, "routes_for", lambda x: ROUTES[route])
+    ours, paper, tensors = twins("cpu", torch.float32)
+    exact, images = copy.deepcopy(paper).double(), torch.rand(2, 3, 96, 64)
     results = []
-    for precision in (dtype, torch.float64):
-        torch.manual_seed(1)
-        layer = r2mm.layers.NormAct(shape[1], 1).to("cuda", torch.promote_types(precision, torch.float32))
-        layer.bn.weight.data.copy_(torch.rand(shape[1]) + 0.5)
-        layer.bn.bias.data.copy_(torch.rand(shape[1]) - 0.5)
-        leaf = x.to(precision, copy=True).requires_grad_()
-        y = layer(leaf) if precision == dtype else torch.nn.functional.silu(layer.bn(leaf))
-        y.backward(grad.to(precision))
-        results.append([y, leaf.grad, layer.bn.weight.grad, layer.bn.bias.grad, *layer.bn.buffers()])
-    for ours, exact in zip(*results, strict=True):
-        assert relative_error(ours.double(), exact.double()) < (2e-5 if dtype == torch.float32 else 4e-3)
+    for model, forward, dtype in (
+        (ours, ours.maps, torch.float32),
+        (paper, paper, torch.float32),
+        (exact, exact, float),
+    ):
+        outputs = outputs_after_backward(forward, images.to(dtype))
+        in_order = tensors if model is ours else model.state_dict(keep_vars=True).values()
+        gradients = torch.cat([tensor.grad.flatten() for tensor in in_order if tensor.requires_grad])
+        classes, sides = r2mm.fuse(ours).maps(images) if model is ours else model.eval()(images.to(dtype))
+        results.append([outputs, gradients, torch.cat([x.flatten() for x in classes + sides])])
+    for mine, theirs, truth in zip(*results, strict=True):
+        assert relative_error(mine, truth) < 3 * relative_error(theirs, truth) < 1e-3
 
 
 def test_recomputing_counts_a_batch_once():

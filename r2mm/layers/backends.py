@@ -1,0 +1,45 @@
+"""Whether our compiled kernels can run. Where they cannot, torch's own operators give the same result."""
+
+import os
+import sys
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from shutil import which
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+@cache
+def has_triton() -> bool:
+    compiler = os.environ.get("CC") or which("gcc") or which("clang")  # Triton builds its launchers with one
+    return bool(find_spec("triton") and compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+@cache
+def _load_cpu_kernels() -> Any:
+    if sys.platform != "linux" or "ATen parallel backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    try:
+        import numba
+    except ImportError:  # also what it raises beside a NumPy that is newer than it knows
+        return None
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return None
+    from r2mm.layers import cpu_kernels
+
+    return cpu_kernels
+
+
+def cpu_kernels_for(x: Tensor) -> Any:
+    """The ``cpu_kernels`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+        return None
+    recorded = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    if recorded or forward_ad._current_level >= 0 or not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+        return None
+    return _load_cpu_kernels()

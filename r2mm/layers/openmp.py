@@ -1,0 +1,83 @@
+"""Run Numba kernels on torch's own OpenMP threads.
+
+Numba's ``parallel=True`` would start a second pool, whose threads wait for cores that torch's still spin on.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite.binding import add_symbol
+from numba.extending import intrinsic
+from torch import Tensor
+
+# Fused multiply-adds, and no check for division by zero, which would stop a loop from being vectorised.
+OPTIONS: dict[str, Any] = dict(fastmath={"contract"}, error_model="numpy")
+inline = numba.njit(forceinline=True, **OPTIONS)
+
+_runtime = ctypes.CDLL(torch._C.__file__)  # its symbols include those of the libraries that it links
+_runtime.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+
+
+def _external(name: str) -> Any:
+    add_symbol(f"r2mm_{name}", ctypes.cast(getattr(_runtime, name), ctypes.c_void_p).value)
+    return numba.types.ExternalFunction(f"r2mm_{name}", numba.int32())
+
+
+_thread, _threads = _external("omp_get_thread_num"), _external("omp_get_num_threads")
+
+
+@intrinsic
+def _pointer(_: Any, address: Any) -> Any:
+    result = numba.types.CPointer(numba.float32)
+    return result(address), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(result))
+
+
+@inline
+def matrix(job: Any, index: int) -> np.ndarray:
+    """Inside a kernel: an argument that is a matrix, or a channels-last map as ``(pixels, channels)``."""
+    return numba.carray(_pointer(job[3 * index]), (job[3 * index + 1], job[3 * index + 2]))  # type: ignore[call-arg]
+
+
+@inline
+def number(job: Any, index: int) -> int:
+    """Inside a kernel: an argument that is an integer."""
+    return job[3 * index]
+
+
+@inline
+def share(count: int) -> range:
+    """Inside a kernel: this thread's part of ``range(count)``."""
+    return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
+
+
+def _entry(x: Tensor | int) -> tuple[int, int, int]:
+    if isinstance(x, int):
+        return x, 0, 0
+    dense = x.is_contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
+    if not (dense and x.is_cpu and x.dtype == torch.float32):
+        raise TypeError(f"a CPU kernel takes dense float32 tensors, not {x.dtype} on {x.device}")
+    return x.data_ptr(), x.numel() // x.shape[1], x.shape[1]
+
+
+def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
+    """Make a function of tensors and integers, whose ``body`` every thread runs. It compiles at first use."""
+
+    @cache
+    def compiled() -> Any:
+        signature = numba.void(numba.types.CPointer(numba.int64))
+        try:
+            return numba.cfunc(signature, cache=True, **OPTIONS)(body)
+        except (RuntimeError, OSError):  # there is nowhere to keep it
+            return numba.cfunc(signature, **OPTIONS)(body)
+
+    def launch(*arguments: Tensor | int) -> None:
+        job = array("q", [value for argument in arguments for value in _entry(argument)])
+        _runtime.GOMP_parallel(compiled().address, job.buffer_info()[0], torch.get_num_threads(), 0)
+
+    return launch

@@ -1,0 +1,152 @@
+"""The compiled kernels against torch's operators in float64, and the cases in which they must stand aside."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import r2mm
+from r2mm.layers import NormAct, R2NetBlock, execution
+from r2mm.layers.backends import cpu_kernels_for
+from r2mm.layers.execution import Routes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are for Linux")
+GPU_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+PLACES = [("cpu", torch.float32), *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in GPU_TYPES)]
+
+
+def relative_error(ours, exact):
+    return float(((ours.double() - exact).norm() / exact.double().norm().clamp(min=1e-4)).detach())
+
+
+def fused_block():
+    torch.manual_seed(0)
+    return (
+        r2mm.fuse(R2NetBlock((3, 5), 12, 2), Routes(fourier_from=0)),
+        torch.randn(2, 12, 5, 7),
+        torch.ones(2, 20, 5, 7),
+    )
+
+
+def test_float32_on_a_cpu_has_the_kernels():
+    assert cpu_kernels_for(torch.ones(1)) and not cpu_kernels_for(torch.ones(1).double())
+
+
+@pytest.mark.parametrize(("device", "dtype"), PLACES)
+@pytest.mark.parametrize("shape", [(2, 8, 5, 28), (3, 48, 33, 68), (2, 1280, 7, 7), (8, 16, 160, 160), (2, 3, 1, 5)])
+def test_the_norm_equals_batch_norm_and_silu(shape, device, dtype):
+    torch.manual_seed(0)
+    x = (torch.randn(shape, device=device) + 5).to(dtype)
+    grad = torch.randn(shape, device=device).to(dtype)
+    results = []
+    for precision in (dtype, torch.float64):
+        torch.manual_seed(1)
+        layer = NormAct(shape[1], 1).to(device, torch.promote_types(precision, torch.float32))
+        layer.bn.weight.data.copy_(torch.rand(shape[1]) + 0.5)
+        layer.bn.bias.data.copy_(torch.rand(shape[1]) - 0.5)
+        leaf = x.to(precision, copy=True).requires_grad_()
+        y = layer(leaf) if precision == dtype else F.silu(layer.bn(leaf))
+        y.backward(grad.to(precision))
+        results.append([y, leaf.grad, layer.bn.weight.grad, layer.bn.bias.grad, *layer.bn.buffers()])
+    for ours, exact in zip(*results, strict=True):
+        assert relative_error(ours, exact) < (2e-5 if dtype == torch.float32 else 4e-3)
+
+
+def test_silu_is_precise_at_every_size_and_passes_on_what_is_not_finite():
+    x = torch.cat([torch.linspace(-50, 50, 10_001), torch.tensor([-1e6, 1e30, torch.inf, torch.nan])])
+    y = cpu_kernels_for(x).silu_(x.clone().view(1, 5, -1, 1)).flatten()
+    torch.testing.assert_close(y.double(), F.silu(x.double()), rtol=5e-7, atol=1e-11, equal_nan=True)
+
+
+@given(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70), st.booleans())
+def test_mixing_has_the_outputs_and_gradients_of_a_matrix_product(batch, side, fields, inverse):
+    matrix = torch.tensor(execution.FOURIER_OUTPUT if inverse else execution.FOURIER_INPUT)
+    x, results = torch.randn(batch, matrix.shape[1] * fields, side, 2 * side)[..., ::2], []
+    for dtype in (torch.float32, torch.float64):
+        leaf = x.to(dtype).detach().requires_grad_()
+        y = execution.mix_orientations(leaf, matrix.to(dtype))
+        (first,) = torch.autograd.grad(y.square().sum(), leaf, create_graph=True)
+        results.append([y, first, *torch.autograd.grad(first.square().sum(), leaf)])
+    assert max(map(relative_error, *results)) < 1e-6
+
+
+def test_results_repeat_on_any_number_of_threads():
+    x, before, results = torch.randn(3, 24, 33, 17, requires_grad=True), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            y = NormAct(6, 4)(x)
+            results.append(torch.cat([y, *torch.autograd.grad(y, x, x)]))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(results[0], other) for other in results)
+
+
+def test_maps_that_do_not_fit_are_refused():
+    block, x, skip = fused_block()
+    with pytest.raises(ValueError, match="do not fit"):
+        block(x, skip[:, :, :4])
+    with pytest.raises(ValueError, match="4 fields was given 5"):
+        NormAct(4, 4)(skip)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda block, inputs: torch.jit.script(block),
+        lambda block, inputs: torch.jit.trace(block, inputs),
+        lambda block, inputs: make_fx(block)(*inputs),
+        lambda block, inputs: torch.export.export(block, inputs).module(),
+        lambda block, inputs: lambda *maps: torch.vmap(block)(*(x[None] for x in maps))[0],
+    ],
+    ids=["script", "trace", "make_fx", "export", "vmap"],
+)
+def test_a_recording_of_a_fused_model_misses_nothing(record):
+    block, x, skip = fused_block()
+    torch.testing.assert_close(record(block, (x, skip))(-x, 2 * skip), block(-x, 2 * skip))
+
+
+def test_a_fused_model_gives_gradients_for_its_input():
+    block, x, skip = fused_block()
+    (found,) = torch.autograd.grad(block(x.requires_grad_(), skip).sum(), x)
+    (exact,) = torch.autograd.grad(block.double()(x.double(), skip.double()).sum(), x)
+    assert relative_error(found, exact) < 1e-5
+
+
+def test_a_forked_worker_can_run_a_model():
+    block, x, skip = fused_block()
+    expected = block(x, skip)
+
+    def work():
+        torch.set_num_threads(1)  # as a DataLoader does
+        os._exit(not torch.allclose(block(x, skip), expected, atol=1e-6))
+
+    worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    worker.start()
+    worker.join(60)
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("setup", "compiled"),
+    [
+        ("sys.modules['numba'] = None", False),
+        ("os.environ['NUMBA_DISABLE_JIT'] = '1'", False),
+        ("from numba.core import caching; caching.CacheImpl._locator_classes = []", True),
+    ],
+    ids=["no Numba", "switched off", "no cache folder"],
+)
+def test_a_model_runs_whatever_the_state_of_numba(setup, compiled, root):
+    code = f"""import os, sys, torch; {setup}
+import r2mm
+layer, x = r2mm.layers.R2GCBA3x3(2, 2).eval(), torch.randn(1, 8, 4, 4)
+print(torch.allclose(r2mm.fuse(layer)(x), layer(x), atol=1e-6), 'r2mm.layers.cpu_kernels' in sys.modules)"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert done.stdout == f"True {compiled}\n", done.stderr
