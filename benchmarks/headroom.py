@@ -1,0 +1,84 @@
+"""How much of a data set's missing AP is the models' own: ``python -m benchmarks.headroom DIR MODEL MODEL``.
+
+What two models disagree on, a better model could remove. What both see and the labels do not, it could not.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.ops import batched_nms, box_iou
+
+from r2mm import Detector
+from r2mm.analysis.scoring import coco_scores
+from r2mm.data.read import read_dataset
+from r2mm.data.samples import Sample
+from r2mm.data.turning import turn_boxes
+from r2mm.deploy.detections import Detections
+from r2mm.text import table
+
+
+def views(detector: Detector, sample: Sample) -> list[Detections]:
+    """Detections in the image, its mirror images and its half turn, all in the upright image's coordinates."""
+    image, size = detector.read(sample.path), (sample.width, sample.height)
+    found = detector([image, image[::-1, ::-1], image[:, ::-1], image[::-1]])
+    for one in found[1::2]:
+        one.boxes[:] = turn_boxes(one.boxes, 2, *size)
+    for one in found[2:]:
+        one.boxes[:, [0, 2]] = sample.width - one.boxes[:, [2, 0]]
+    return found
+
+
+def vote(opinions: list[Detections]) -> Detections:
+    """Average the boxes and scores that several passes give for each object."""
+    parts = [[torch.from_numpy(array) for array in (one.boxes, one.scores, one.labels)] for one in opinions]
+    boxes, scores, labels = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+    leaders = batched_nms(boxes, scores, labels, 0.6)
+    weights = (box_iou(boxes[leaders], boxes) > 0.6) * (labels[leaders, None] == labels) * scores
+    best_of_each = [part.amax(1) for part in weights.split([len(one.boxes) for one in opinions], 1) if part.numel()]
+    mean_boxes = weights @ boxes / weights.sum(1, keepdim=True)
+    return Detections(mean_boxes.numpy(), (sum(best_of_each) / len(opinions)).numpy(), labels[leaders].numpy())
+
+
+def as_labels(sample: Sample, found: Detections) -> Sample:
+    confident = found[found.scores > 0.4]
+    return Sample.of(sample.path, sample.width, sample.height, confident.boxes, confident.labels)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("models", nargs=2, help="two checkpoints, trained apart on this data")
+    parser.add_argument("--split", default="val")
+    args = parser.parse_args()
+    detectors = [Detector(model, min_score=0.001) for model in args.models]
+    classes = detectors[0].classes
+    samples = read_dataset(args.data).with_classes(classes).split(args.split)
+    first, second = ([views(detector, sample) for sample in samples] for detector in detectors)
+    upright = [[found[0] for found in model] for model in (first, second)]
+    comparisons = {
+        f"{args.models[0]} against the labels": (samples, upright[0]),
+        f"{args.models[1]} against the labels": (samples, upright[1]),
+        "the second against the first's boxes": (list(map(as_labels, samples, upright[0])), upright[1]),
+        "a vote of both, in four views each, against the labels": (
+            samples,
+            list(map(vote, map(list.__add__, first, second))),
+        ),
+    }
+    scores = {name: coco_scores(truth, found, classes) for name, (truth, found) in comparisons.items()}
+    rows = [[name, *(f"{one[key]:.3f}" for key in ("AP", "AP50", "AP75"))] for name, one in scores.items()]
+    print(table([[args.split, "AP", "AP50", "AP75"], *rows]))
+
+    draws = np.random.default_rng(0).integers(len(samples), size=(200, len(samples)))
+    resampled = [
+        [coco_scores([samples[i] for i in draw], [found[i] for i in draw], classes)["AP"] for draw in draws]
+        for found in upright
+    ]
+    print(
+        f"\nstandard error over images: {np.std(resampled[0]):.3f}; of the difference, {np.subtract(*resampled).std():.3f}"
+    )
+
+
+if __name__ == "__main__":
+    main()
