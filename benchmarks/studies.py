@@ -60,7 +60,7 @@ STUDIES = {
     "hit_uav": Study(
         "sbdet_n",
         dict.fromkeys(["SBDet-n", "SBDet-n exact", "YOLOv8-n", "YOLOv8-s"], 1),
-        _schedule(512, 8, 40),
+        _schedule(192, 8, 16) | {"train_cfg.val_interval": 4},
         study_data.hit_uav_part,
     ),
     "mnist": Study("r2net_n_mnist", CLASSIFIERS),

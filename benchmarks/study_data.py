@@ -1,13 +1,13 @@
 """The data sets that studies make from public ones."""
 
-import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from r2mm.data.classification import read_classified
-from r2mm.data.images import write_image
+from r2mm.data.images import read_image, write_image
 from r2mm.data.layouts.coco import write_coco
 from r2mm.data.read import read_dataset
 from r2mm.data.samples import Sample
@@ -40,15 +40,29 @@ def digit_scenes(mnist: Path, out: Path, size: int = 128) -> None:
         write_coco(out / split / "annotations.json", [str(digit) for digit in DIGITS], samples)
 
 
-def hit_uav_part(root: Path, out: Path) -> None:
-    """Every fifth training and validation frame, and every third test frame, without `DontCare`."""
-    data = read_dataset(root)
-    classes = [name for name in data.classes if name != "DontCare"]
-    data = data.with_classes([*classes, "DontCare"])
-    for split, step in (("train", 5), ("val", 5), ("test", 3)):
-        (out / split).mkdir(parents=True)
+def _busiest_window(sample: Sample, size: int) -> np.ndarray:
+    """The corner of the window, on a grid of 32 px, that holds the most whole boxes."""
+    corners = np.mgrid[: sample.width - size + 1 : 32, : sample.height - size + 1 : 32].reshape(2, -1).T
+    inside = (sample.boxes[:, :2] >= corners[:, None]) & (sample.boxes[:, 2:] <= corners[:, None] + size)
+    counts = inside.all(2).sum(1)
+    best = corners[counts == counts.max()]
+    return best[len(best) // 2]
+
+
+def hit_uav_part(root: Path, out: Path, size: int = 192) -> None:
+    """One window of each frame, at full resolution: of every third for training, and of all for scoring.
+
+    `OtherVehicle` is too rare to score, so it joins `Car`. `DontCare` is dropped.
+    """
+    data = read_dataset(root).with_classes(["Person", "Bicycle", "Car", "OtherVehicle", "DontCare"])
+    for split, step in (("train", 3), ("val", 1), ("test", 1)):
         samples = []
         for sample in sorted(data.split(split), key=lambda sample: sample.path)[::step]:
-            kept, path = sample.labels < len(classes), shutil.copy(sample.path, out / split)
-            samples.append(Sample.of(path, sample.width, sample.height, sample.boxes[kept], sample.labels[kept]))
-        write_coco(out / split / "annotations.json", classes, samples)
+            left, top = _busiest_window(sample, size)
+            boxes = (sample.boxes - [left, top] * 2).clip(0, size)
+            share = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1)
+            kept, path = (share > 0) & (sample.labels < 4), out / split / f"{Path(sample.path).stem}.png"
+            write_image(path, read_image(sample.path)[top : top + size, left : left + size])
+            window = Sample.of(path, size, size, boxes[kept], sample.labels[kept].clip(max=2))
+            samples.append(replace(window, difficult=share[kept] < 0.3))
+        write_coco(out / split / "annotations.json", ["Person", "Bicycle", "Vehicle"], samples)
