@@ -17,10 +17,11 @@ def read_history(run: Path) -> list[dict[str, float]]:
     return json.loads((run / HISTORY).read_text(encoding="utf-8"))
 
 
-def plot_curves(runs: Sequence[Path], target: Path) -> None:
+def plot_curves(runs: Sequence[tuple[str, list[dict[str, float]]]], target: Path) -> None:
+    """``runs`` pairs each name with its history."""
     from matplotlib.figure import Figure
 
-    histories = [read_history(run) for run in runs]
+    names, histories = zip(*runs, strict=True)
     keys = dict.fromkeys(key for history in histories for entry in history for key in entry)
     shown = [key for key in _SHOWN if key in keys] + [key for key in keys if key.startswith("loss")]
     shown = [key for key in shown if key != "loss" or len(shown) < 4]
@@ -32,7 +33,7 @@ def plot_curves(runs: Sequence[Path], target: Path) -> None:
         axes.set(title=key if key.startswith("loss") else f"{key} (val)", xlabel="epoch")
         axes.grid(alpha=0.3)
     if len(runs) > 1:
-        for text in figure.axes[0].legend(figure.axes[0].lines, [run.resolve().name for run in runs]).get_texts():
+        for text in figure.axes[0].legend(figure.axes[0].lines, names).get_texts():
             text.set_parse_math(False)
     target.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(target, dpi=100)

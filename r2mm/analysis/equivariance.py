@@ -16,6 +16,16 @@ def group_order(network: nn.Module) -> int:
 
 
 @torch.no_grad()
+def fit_norms(network: nn.Module, images: Tensor) -> nn.Module:
+    """Take the statistics of ``images``. Under fresh ones the maps fade, and any network would look equivariant."""
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    network.train()(images)
+    return network.eval()
+
+
+@torch.no_grad()
 def row_outputs(network: nn.Module, images: Tensor) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     hooks = [

@@ -57,7 +57,7 @@ class ClassifiedImages(SplitData[ClassifiedSplit]):
     def _groups(self, split: ClassifiedSplit) -> list[int]:
         return split.labels.tolist()
 
-    def _take(self, split: ClassifiedSplit, indices: list[int]) -> ClassifiedSplit:
+    def take(self, split: ClassifiedSplit, indices: list[int]) -> ClassifiedSplit:
         images = split.images
         taken = [images[index] for index in indices] if isinstance(images, list) else images[indices]
         return ClassifiedSplit(taken, split.labels[indices])

@@ -122,8 +122,8 @@ class SplitData(ABC, Generic[Split]):
         names = self._names(whole)
         count = min(max(round(self.HELD_OUT_SHARE * len(whole)), 1), MAX_HELD_OUT)
         chosen = choose_held_out(names, self._groups(whole), count)
-        train = self._take(whole, [index for index in range(len(whole)) if index not in chosen])
-        divided = {"train": train, "val": self._take(whole, sorted(chosen))}
+        train = self.take(whole, [index for index in range(len(whole)) if index not in chosen])
+        divided = {"train": train, "val": self.take(whole, sorted(chosen))}
         others = {name: split for name, split in self.splits.items() if name not in divided}
         return replace(self, splits=divided | others, held_out=sorted(names[index] for index in chosen))
 
@@ -156,7 +156,7 @@ class SplitData(ABC, Generic[Split]):
         """For each image, the class by which it is stratified."""
 
     @abstractmethod
-    def _take(self, split: Split, indices: list[int]) -> Split: ...
+    def take(self, split: Split, indices: list[int]) -> Split: ...
 
     @abstractmethod
     def _join(self, splits: list[Split]) -> Split: ...
@@ -188,7 +188,7 @@ class LabelledImages(SplitData[list[Sample]]):
         rarity = list(zip(self.class_counts(split).tolist(), self.classes, strict=True))
         return [min(sample.labels.tolist(), key=rarity.__getitem__, default=-1) for sample in split]
 
-    def _take(self, split: list[Sample], indices: list[int]) -> list[Sample]:
+    def take(self, split: list[Sample], indices: list[int]) -> list[Sample]:
         return [split[index] for index in indices]
 
     def _join(self, splits: list[list[Sample]]) -> list[Sample]:

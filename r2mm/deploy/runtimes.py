@@ -26,7 +26,7 @@ Runtime = Callable[[np.ndarray], Any]
 
 class TorchRuntime:
     def __init__(self, network: nn.Module, device: torch.device, half: bool) -> None:
-        self.device, self.half = device, half
+        self.device = device
         self.dtype = (torch.float16 if device.type == "cuda" else torch.bfloat16) if half else torch.float32
         with torch.autocast(device.type, self.dtype, enabled=half):
             routes = routes_for(torch.empty(0, device=device))
@@ -46,12 +46,12 @@ class MMDetRuntime:
     def __init__(self, network: nn.Module, device: torch.device) -> None:
         self.device = device
         self.network: Any = fuse(network.to(device))
+        settings = (getattr(part, "test_cfg", None) or {} for part in self.network.modules())
+        self.limits = [cfg for cfg in settings if "score_thr" in cfg]  # a proposal network has none, and keeps its own
 
     def set_limits(self, min_score: float, limit: int) -> None:
-        for head in self.network.modules():
-            settings = getattr(head, "test_cfg", None) or {}
-            if "score_thr" in settings:  # a proposal network has none, and keeps its own limits
-                settings.update(score_thr=min_score, max_per_img=limit, nms_pre=10 * limit)
+        for settings in self.limits:
+            settings.update(score_thr=min_score, max_per_img=limit, nms_pre=10 * limit)
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:

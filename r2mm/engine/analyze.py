@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from r2mm.analysis.costs import costs
 from r2mm.analysis.curves import plot_curves, read_history
-from r2mm.analysis.equivariance import delta_sizes, equivariance_errors, row_outputs
+from r2mm.analysis.equivariance import delta_sizes, equivariance_errors, fit_norms, row_outputs
 from r2mm.analysis.pictures import draw_feature_maps, draw_heat_maps
 from r2mm.checkpoint import ModelCard, plain, shipped_weights
 from r2mm.data.images import read_image
@@ -56,27 +56,17 @@ def _input(card: ModelCard, path: Path | None, size: int) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255
 
 
-@torch.no_grad()
-def _fit_norms(network: nn.Module, images: Tensor) -> None:
-    """Under fresh statistics the maps fade to constants, and any network would look equivariant."""
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    network.train()(torch.cat([images, images.flip(3)]))
-    network.eval()
-
-
 def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | None, options: Mapping) -> Path:
     card, network, trained = _open(name, options)
     if not isinstance(network, DenseDetector | Normalized):
         raise UserError(f"{name} has mmdet's parts; analyze takes SBDet, our YOLOv8 and timm's classifiers")
-    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input_size)).values()):
-        raise UserError(f"{name} has no feature maps to analyze")
     size = size or card.input_size
     size = -(-size // 32) * 32 if card.task == "detect" else size
     images = _input(card, image, size)
+    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, images).values()):
+        raise UserError(f"{name} has no feature maps to analyze")
     if not trained:
-        _fit_norms(network, images)
+        fit_norms(network, torch.cat([images, images.flip(3)]))
     errors, deltas = equivariance_errors(network, images), delta_sizes(network)
     rows = [
         dict(row=row, module=kind, parameters=count, flops=flops, equivariance_error=errors.get(row))
@@ -101,8 +91,6 @@ def analyze(names: Sequence[str], image: Path | None, size: int | None, out: Pat
         folder = _analyze_model(names[0], image, size, out, options)
         print(f"wrote analysis.json, feature_maps.png and layer_cam.png in {folder}")
         return
-    runs = [Path(name) for name in names]
-    for run in runs:
-        read_history(run)
-    plot_curves(runs, target := (out or new_folder(Path("work_dirs/analysis"))) / "curves.png")
+    histories = [(Path(name).resolve().name, read_history(Path(name))) for name in names]
+    plot_curves(histories, target := (out or new_folder(Path("work_dirs/analysis"))) / "curves.png")
     print(f"wrote {target}")

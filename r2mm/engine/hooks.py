@@ -89,7 +89,7 @@ class HistoryHook(RuntimeInfoHook):
             self._plot(runner)
 
     def _plot(self, runner: Any) -> None:
-        plot_curves([Path(runner.work_dir)], Path(runner.work_dir) / "curves.png")
+        plot_curves([(runner.work_dir, self.history)], Path(runner.work_dir) / "curves.png")
         self.plotted = time.monotonic()
 
     def _record(self, runner: Any, epoch: float, metrics: dict) -> None:

@@ -21,7 +21,7 @@ from r2mm.text import printable, table
 def _chosen_split(data: Any, name: str | None, default: str, held_out: str | None) -> tuple[str, Any]:
     """On the run's own data, ``val`` is what it held out. Other data is scored as it is found."""
     with suppress(UserError):  # too little to divide, so no run was made on it
-        if digest((divided := data.for_training()).held_out) == held_out:
+        if held_out and digest((divided := data.for_training()).held_out) == held_out:
             data = divided
     name = name or next(n for n in (default, "test", "val", *data.splits) if len(data.splits.get(n, ())))
     return name, data.split(name)
@@ -74,7 +74,7 @@ def run_test(
             print(f"data: {printable(problem)}", file=sys.stderr)
         split, chosen = _chosen_split(labelled, split, dataset.get("split", "test"), predictor.card.held_out)
         if count := dataset.get("indices"):
-            chosen = labelled._take(chosen, list(range(min(count, len(chosen)))))
+            chosen = labelled.take(chosen, list(range(min(count, len(chosen)))))
         if not len(chosen):
             raise UserError(f"the {split} split of {root} has no images")
         if isinstance(predictor, Detector):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import r2mm
 from r2mm import layers
 from r2mm.analysis.costs import costs
-from r2mm.analysis.equivariance import equivariance_errors
+from r2mm.analysis.equivariance import equivariance_errors, fit_norms
 from r2mm.layers import Group, turn
 from r2mm.layers.execution import Routes
 from r2mm.layers.filters import FilterRotation
@@ -89,20 +89,11 @@ def test_autocast_builds_filters_in_float32(dtype):
     assert y.dtype == dtype and all(p.grad.isfinite().all() for p in layer.parameters())
 
 
-def with_fitted_norms(model, images):
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model(images)
-    return model.eval()
-
-
 @pytest.mark.parametrize(("options", "exact"), [(dict(exact=True), True), (dict(equivariance="strict"), False)])
 def test_only_the_exact_detector_is_equivariant_at_every_row(options, exact):
     torch.manual_seed(0)
     images = torch.rand(2, 3, 64, 96, dtype=torch.float64)
-    model = with_fitted_norms(sbdet("n", 3, **options).double(), images)
+    model = fit_norms(sbdet("n", 3, **options).double(), images)
     errors = equivariance_errors(model, images[:1]).values()
     assert max(errors) < 1e-10 if exact else min(errors) > 0.01
 
@@ -119,7 +110,7 @@ def test_the_exact_detector_has_no_more_parameters(classes):
 def test_every_form_fuses(options):
     torch.manual_seed(0)
     images = torch.rand(4, 3, 64, 64)
-    model = with_fitted_norms(sbdet("n", 2, **options), images)
+    model = fit_norms(sbdet("n", 2, **options), images)
     fused = r2mm.fuse(r2mm.fuse(model, Routes(64, 20, odd_depthwise=True)))
     torch.testing.assert_close(fused(images), model(images), rtol=1e-3, atol=0.02)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())
