@@ -75,9 +75,8 @@ def main() -> None:
         [coco_scores([samples[i] for i in draw], [found[i] for i in draw], classes)["AP"] for draw in draws]
         for found in upright
     ]
-    print(
-        f"\nstandard error over images: {np.std(resampled[0]):.3f}; of the difference, {np.subtract(*resampled).std():.3f}"
-    )
+    alone, paired = np.std(resampled[0]), np.subtract(*resampled).std()
+    print(f"\nstandard error over images: {alone:.3f} of the first's AP, {paired:.3f} of the difference")
 
 
 if __name__ == "__main__":

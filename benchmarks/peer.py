@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from r2mm.analysis.evaluation import evaluate_detector
 from r2mm.checkpoint import ModelCard
@@ -58,5 +60,8 @@ def run_peer(name: str, root: Path, out: Path, size: int, epochs: int, batch: in
     model.train(data=str(folder / "data.yaml"), pretrained=False, **schedule, **quiet)
     seconds, trained = time.monotonic() - start, YOLO(model.trainer.last)
     parameters = sum(parameter.numel() for parameter in trained.model.parameters())
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        trained.model(torch.zeros(1, 3, size, size))
+    costs = dict(seconds=seconds, parameters=parameters, flops=counter.get_total_flops())
     detector = PeerDetector((ModelCard("detect", list(data.classes), {}, size), trained))
-    return evaluate_detector(detector, data.split("test"), False, True) | dict(seconds=seconds, parameters=parameters)
+    return evaluate_detector(detector, data.split("test"), False, True) | costs

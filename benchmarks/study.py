@@ -4,12 +4,16 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from mmengine import DictAction
 
 from benchmarks.studies import MODELS, STUDIES, Study
+from benchmarks.timing import interleaved
 from r2mm.text import table
 
 RESULT = "result.json"
@@ -21,8 +25,6 @@ def run_folder(out: Path, model: str, seed: int) -> Path:
 
 def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> None:
     """Train, and score the last checkpoint on the test split."""
-    from mmengine import DictAction
-
     from r2mm.analysis.costs import costs
     from r2mm.analysis.curves import read_history
     from r2mm.deploy.loading import load_network
@@ -31,22 +33,40 @@ def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> No
     from r2mm.engine.train import train
 
     folder, changes = run_folder(args.out, model, seed), MODELS[model]
-    given = {key: DictAction._parse_iterable(value) for key, value in (o.split("=", 1) for o in args.cfg_options)}
     if isinstance(changes, str):
         from benchmarks.peer import run_peer, use_ultralytics
 
         use_ultralytics(args.peers)
-        cfg = load_config(study.config, study.options | given)
+        cfg = load_config(study.config, study.options | args.cfg_options)
         schedule = (cfg.input_size, cfg.train_cfg.max_epochs, cfg.train_dataloader.batch_size)
         result = run_peer(changes, args.data, folder, *schedule, seed)
     else:
-        options = study.options | changes | {"randomness.seed": seed} | given
+        options = study.options | changes | {"randomness.seed": seed} | args.cfg_options
         train(study.config, args.data, folder, resume=True, options=options)
         card, network = load_network(folder / "last.pth")
         _, parameters, flops = costs(network, card.channels, card.input_size)["total"]
         result = run_test(folder / "last.pth", data=args.data, rotations=card.task == "detect", half=False)
         result |= dict(seconds=read_history(folder)[-1]["seconds"], parameters=parameters, flops=flops)
     (folder / RESULT).write_text(json.dumps(result, indent=1))
+
+
+def estimate(study: Study, args: argparse.Namespace) -> None:
+    """Each of our models' training time, from a few whole steps that they take in turns."""
+    from r2mm.engine.train import build_runner
+
+    steps, counts = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in (model for model in study.seeds if not isinstance(MODELS[model], str)):
+            options = study.options | MODELS[model] | {"log_level": "ERROR"} | args.cfg_options
+            runner = build_runner(study.config, args.data, run_folder(Path(scratch), model, 0), options=options)
+            counts[model], batch = runner.max_iters, next(iter(runner.train_dataloader))
+            runner.load_or_resume()  # turns CUDA graphs on
+            steps[model] = partial(runner.model.train_step, batch, runner.build_optim_wrapper(runner.optim_wrapper))
+        seconds = interleaved(steps, 3, warm_up=2)
+    rows = [
+        [model, counts[model], f"{step:.3f}", f"{counts[model] * step / 60:.0f}"] for model, step in seconds.items()
+    ]
+    print(table([["model", "steps", "a step (s)", "training (min)"], *rows]))
 
 
 def figures(result: dict) -> dict[str, float]:
@@ -72,7 +92,7 @@ def report(study: Study, out: Path) -> None:
         cells = [
             f"{v.mean():.3f}" + (f" ({v.min():.3f} to {v.max():.3f})" if len(v) > 1 else "") for v in values[model]
         ]
-        flops = f"{found[0]['flops'] / 1e9:.2f}" if "flops" in found[0] else "-"
+        flops = f"{found[0]['flops'] / 1e9:.2f}"
         seconds = np.mean([result["seconds"] for result in found])
         rows.append([model, len(found), *cells, f"{found[0]['parameters'] / 1e6:.2f}M", flops, f"{seconds:.0f}"])
     print(table(rows))
@@ -94,7 +114,10 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="default: work_dirs/studies/STUDY")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; over 1, training times mean little")
     parser.add_argument("--peers", type=Path, help="Ultralytics' folder; without it, its models are left out")
-    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument(
+        "--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE", help="for every run"
+    )
+    parser.add_argument("--estimate", action="store_true", help="train nothing, but time a few steps of each model")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     study, args.out = STUDIES[args.study], args.out or Path("work_dirs/studies") / args.study
@@ -102,6 +125,9 @@ def main() -> int:
         public, args.data = args.data, args.out / "data"
         if not (args.data / "test" / "annotations.json").exists():
             study.prepare(public, args.data)
+    if args.estimate:
+        estimate(study, args)
+        return 0
     if args.one:
         run_one(study, args.one[0], int(args.one[1]), args)
         return 0

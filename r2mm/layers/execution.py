@@ -34,7 +34,7 @@ class Routes:
 
 ROUTES = {
     "cpu": Routes(fourier_from=16),
-    "cpu-avx512": Routes(merge_up_to=64, fourier_from=48),
+    "cpu-avx512": Routes(merge_up_to=64, fourier_from=32),
     "cpu-half": Routes(merge_up_to=64),
     "onnx": Routes(fourier_from=30),
     "onnx-avx512": Routes(),

@@ -46,8 +46,8 @@ def _kernel(x: Tensor) -> Callable[..., Tensor]:
 
 
 def norm_silu(x: Tensor, norm: Any) -> Tensor:
-    learns_statistics = type(norm) is nn.BatchNorm2d and norm.training and norm.momentum is not None
-    if not learns_statistics or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    learning = type(norm) is nn.BatchNorm2d and norm.training and norm.track_running_stats
+    if not learning or norm.momentum is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return F.silu(norm(x))
     if x.shape[1] != norm.num_features:
         raise ValueError(f"a norm of {norm.num_features} fields was given {x.shape[1]}")

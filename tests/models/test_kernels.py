@@ -59,6 +59,13 @@ def test_the_norm_equals_batch_norm_and_silu(shape, device, dtype):
         assert relative_error(ours, exact) < (2e-5 if dtype == torch.float32 else 4e-3)
 
 
+def test_a_norm_may_keep_no_statistics():
+    layer, x = NormAct(3, 1), torch.randn(2, 3, 4, 4)
+    expected = layer(x)
+    layer.bn.track_running_stats, layer.bn.running_mean, layer.bn.running_var = False, None, None
+    torch.testing.assert_close(layer(x), expected)
+
+
 def test_silu_is_precise_at_every_size_and_passes_on_what_is_not_finite():
     x = torch.cat([torch.linspace(-50, 50, 10_001), torch.tensor([-1e6, 1e30, torch.inf, torch.nan])])
     y = cpu_kernels_for(x).silu_(x.clone().view(1, 5, -1, 1)).flatten()
