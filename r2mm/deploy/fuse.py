@@ -156,6 +156,9 @@ def fuse(model: Model, routes: Routes | None = None) -> Model:
     """
     routes = routes or execution.routes_for(next(model.parameters()))
     fused: Any = _fused(copy.deepcopy(model).eval(), routes)
+    for conv in fused.modules() if routes.dilation > 1 else ():
+        if type(conv) is nn.Conv2d and conv.kernel_size == (1, 1):
+            conv.dilation = (routes.dilation, routes.dilation)
     if any(isinstance(module, PathAggregation) for module in fused.modules()):  # it takes no other sizes
         assume_even_sides(fused, routes.odd_depthwise)
     return fused.eval().requires_grad_(False)

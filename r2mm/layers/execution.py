@@ -3,7 +3,7 @@
 Routes are chosen from the device and the widths alone, never by timing, so a run repeats bit for bit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,11 +25,13 @@ class Routes:
         fourier_from: The ``c_in * c_out / (c_in + c_out)`` from which the Fourier route saves more in
             products than its two extra passes over memory cost.
         odd_depthwise: Pad a fused 4×4 depthwise filter to 5×5, for which cuDNN has a fast kernel.
+        dilation: Of 1×1 filters, which it leaves as they are. On one thread, torch runs only dilated ones in oneDNN.
     """
 
     merge_up_to: int = 0
     fourier_from: float = float("inf")
     odd_depthwise: bool = False
+    dilation: int = 1
 
 
 ROUTES = {
@@ -48,7 +50,12 @@ def routes_for(x: Tensor) -> Routes:
     """The routes for tensors like ``x`` under the current autocast."""
     if x.device.type != "cpu":
         return ROUTES.get(x.device.type, Routes())
-    return ROUTES["cpu-half" if x.itemsize == 2 or torch.is_autocast_enabled("cpu") else _CPU]
+    if x.itemsize == 2 or torch.is_autocast_enabled("cpu"):
+        return ROUTES["cpu-half"]
+    eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    if eager and x.dtype == torch.float32 and torch.get_num_threads() == 1 and torch.backends.mkldnn.is_available():
+        return replace(ROUTES[_CPU], dilation=2)
+    return ROUTES[_CPU]
 
 
 # A circulant 4×4 product takes 5 multiplications in place of 16: one for each real frequency of the discrete
@@ -73,15 +80,16 @@ class _FiveProducts(torch.autograd.Function):
     """A 1×1 convolution in five groups. oneDNN takes twice as long as ``bmm`` over its weight gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.conv2d(x, weight, groups=5)
+        ctx.options = dict(groups=5, dilation=dilation)
+        return F.conv2d(x, weight, **ctx.options)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         grads, inputs = (to_fields(maps, 5).flatten(0, 2).transpose(0, 1) for maps in (grad, x))
-        return F.conv_transpose2d(grad, weight, groups=5), (grads.mT @ inputs).view_as(weight)
+        return F.conv_transpose2d(grad, weight, **ctx.options), (grads.mT @ inputs).view_as(weight), None
 
 
 def mix_orientations(x: Tensor, matrix: Tensor) -> Tensor:
@@ -114,12 +122,15 @@ def spatial_conv(x: Tensor, weight: Tensor, stride: int, centered: bool, groups:
 
 
 def pointwise_conv(x: Tensor, weight: Tensor, rolls: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
-        if takes_fourier_route(weight, routes_for(x)) and not torch.jit.is_tracing():
+    dilation = 1
+    if not torch.jit.is_scripting():
+        routes = routes_for(x)
+        dilation = routes.dilation
+        if takes_fourier_route(weight, routes) and not torch.jit.is_tracing():
             spectrum = mix_orientations(x, x.new_tensor(FOURIER_INPUT))
-            products = _FiveProducts.apply(spectrum, fourier_filter(weight))
+            products = _FiveProducts.apply(spectrum, fourier_filter(weight), dilation)
             return mix_orientations(products, x.new_tensor(FOURIER_OUTPUT))
-    return F.conv2d(x, dense_filter(weight, rolls))
+    return F.conv2d(x, dense_filter(weight, rolls), dilation=dilation)
 
 
 def _two_steps(x: Tensor, weight: Tensor, rolls: Tensor, taps: Tensor, stride: int, centered: bool) -> Tensor:

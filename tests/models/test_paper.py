@@ -15,6 +15,7 @@ from r2mm.layers.recompute import recomputed
 from r2mm.models.detector import DenseDetector, assemble, sbdet
 
 ROUTES = {"dense": Routes(), "merged": Routes(merge_up_to=128), "fourier": Routes(fourier_from=0)}
+ROUTES["one thread"] = Routes(fourier_from=16, dilation=2)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
