@@ -1,12 +1,26 @@
 """From parsed arguments to the functions that do the work. Each docstring is its command's help."""
 
+import gc
 import json
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from r2mm.errors import UserError
 from r2mm.folders import new_folder
+
+
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """Searching torch's objects for garbage, as they are made and at exit, is a third of a short command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _options(args: Namespace) -> dict[str, Any]:
@@ -22,14 +36,16 @@ def _options(args: Namespace) -> dict[str, Any]:
 
 def demo(args: Namespace) -> None:
     """Train SBDet-n on generated scenes, score it and draw its detections."""
-    from r2mm.engine.demo import demo
+    with _lasting_imports():
+        from r2mm.engine.demo import demo
 
     demo(args.work_dir, args.device, _options(args))
 
 
 def train(args: Namespace) -> None:
     """Train a detector or a classifier."""
-    from r2mm.engine.train import train
+    with _lasting_imports():
+        from r2mm.engine.train import train
 
     options = _options(args) | ({"load_from": args.load_from} if args.load_from else {})
     resume = args.resume == "auto" or args.resume  # mmdet's spelling
@@ -38,7 +54,8 @@ def train(args: Namespace) -> None:
 
 def test(args: Namespace) -> None:
     """Score a model on a split, and write metrics.json."""
-    from r2mm.engine.testing import run_test
+    with _lasting_imports():
+        from r2mm.engine.testing import run_test
 
     names = ("config", "data", "split", "work_dir", "rotations", "device", "runtime", "half", "launcher")
     run_test(args.checkpoint, options=_options(args), **{name: vars(args)[name] for name in names})
@@ -48,8 +65,9 @@ def predict(args: Namespace) -> int:
     """Write JSON, counts and drawn images for an image, a folder or a video."""
     if not args.input.exists():
         raise UserError(f"{args.input}: no such file or folder")
-    from r2mm.deploy.predict import predict_to_folder
-    from r2mm.deploy.predictors import Detector, open_predictor
+    with _lasting_imports():
+        from r2mm.deploy.predict import predict_to_folder
+        from r2mm.deploy.predictors import Detector, open_predictor
 
     predictor = open_predictor(args.checkpoint, args.device, args.runtime, args.half)
     if isinstance(predictor, Detector):
@@ -62,7 +80,8 @@ def predict(args: Namespace) -> int:
 
 def export(args: Namespace) -> None:
     """Write ONNX, a torch.export program or safetensors, checked against PyTorch."""
-    from r2mm.deploy.export import export, targets
+    with _lasting_imports():
+        from r2mm.deploy.export import export, targets
 
     for target in targets(args.checkpoint, args.out, args.format):
         print(f"wrote {target}; it differs from PyTorch by {export(args.checkpoint, target):.1e} at most")
@@ -70,7 +89,8 @@ def export(args: Namespace) -> None:
 
 def data(args: Namespace) -> None:
     """Report a data set's splits, classes, box sizes and problems, and draw samples."""
-    from r2mm.data import download, read, report
+    with _lasting_imports():
+        from r2mm.data import download, read, report
 
     labelled = read.read_any(download.download(args.download, args.folder) if args.download else args.folder)
     summary = report.summarize(labelled)
@@ -85,13 +105,15 @@ def data(args: Namespace) -> None:
 
 def analyze(args: Namespace) -> None:
     """Report costs and equivariance, draw feature maps and heat maps, or plot runs' curves."""
-    from r2mm.engine.analyze import analyze
+    with _lasting_imports():
+        from r2mm.engine.analyze import analyze
 
     analyze(args.models, args.image, args.size, args.out, _options(args))
 
 
 def config(args: Namespace) -> None:
     """List the packaged configs, or write an editable, self-contained copy of one."""
-    from r2mm.engine.configs import copy_config, list_configs
+    with _lasting_imports():
+        from r2mm.engine.configs import copy_config, list_configs
 
     print(f"wrote {copy_config(args.name, args.out)}" if args.name else list_configs())
