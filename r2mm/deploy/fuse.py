@@ -19,9 +19,16 @@ from r2mm.models.neck import PathAggregation
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _conv(weight: Tensor, bias: Tensor | None = None, stride: int = 1, groups: int = 1, kind: Any = nn.Conv2d) -> Any:
-    padding = (weight.shape[2] - 1) // 2
-    conv = kind(weight.shape[1] * groups, len(weight), weight.shape[2:], stride, padding, groups=groups, device="meta")
+def _conv(
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int = 1,
+    groups: int = 1,
+    kind: Any = nn.Conv2d,
+    dilation: Any = 1,
+) -> Any:
+    geometry = (weight.shape[2:], stride, (weight.shape[2] - 1) // 2, dilation, groups)
+    conv = kind(weight.shape[1] * groups, len(weight), *geometry, device="meta")
     conv.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last))
     conv.bias = None if bias is None else nn.Parameter(bias)
     return conv
@@ -36,10 +43,10 @@ def _pointwise(conv: PointwiseGConv, routes: Routes) -> list[nn.Module]:
     if hasattr(conv, "bias"):
         return [_conv(execution.dense_filter(weight, conv.rolls), conv.get_parameter("bias").repeat(4))]
     if not execution.takes_fourier_route(weight, routes):
-        return [_conv(execution.dense_filter(weight, conv.rolls))]
+        return [_conv(execution.dense_filter(weight, conv.rolls), dilation=routes.dilation)]
     return [
         MixOrientations(weight.new_tensor(execution.FOURIER_INPUT)),
-        _conv(execution.fourier_filter(weight), groups=5),
+        _conv(execution.fourier_filter(weight), groups=5, dilation=routes.dilation),
         MixOrientations(weight.new_tensor(execution.FOURIER_OUTPUT)),
     ]
 
@@ -91,7 +98,7 @@ def _fold_norm(block: ConvNormAct, routes: Routes) -> nn.Sequential:
     if isinstance(layers[-1], MixOrientations):
         layers[-1].then_silu = True
         return nn.Sequential(*layers)
-    return nn.Sequential(*layers, SiLU())
+    return nn.Sequential(*layers, SiLU(inplace=True))
 
 
 def _channels_by_piece(fields: list[int], order: int) -> list[Tensor]:
@@ -107,7 +114,9 @@ def _drop_reordering(block: Any) -> None:
     else:
         conv = block.merge[0]
         pieces = [block.hidden] * (conv.in_channels // order // block.hidden)
-        block.merge[0] = _conv(conv.weight[:, torch.cat(_channels_by_piece(pieces, order))], conv.bias)
+        block.merge[0] = _conv(
+            conv.weight[:, torch.cat(_channels_by_piece(pieces, order))], conv.bias, dilation=conv.dilation
+        )
         block.concat.order = 1
     if isinstance(block.expand[0], MixOrientations):
         block.split = MixAndSplit(block.expand.pop(-1), block.split)
@@ -117,7 +126,8 @@ def _drop_reordering(block: Any) -> None:
         conv = block.expand[0]
         weight = conv.weight[:, torch.cat(_channels_by_piece(list(block.in_fields), order))]
         chunks = _channels_by_piece([block.hidden] * block.split.chunks, order)
-        block.split = Branches(nn.Sequential(_conv(weight[rows], conv.bias[rows]), SiLU()) for rows in chunks)
+        convs = (_conv(weight[rows], conv.bias[rows], dilation=conv.dilation) for rows in chunks)
+        block.split = Branches(nn.Sequential(part, SiLU(inplace=True)) for part in convs)
         block.join.order, block.expand = 1, nn.Identity()
 
 
@@ -156,9 +166,6 @@ def fuse(model: Model, routes: Routes | None = None) -> Model:
     """
     routes = routes or execution.routes_for(next(model.parameters()))
     fused: Any = _fused(copy.deepcopy(model).eval(), routes)
-    for conv in fused.modules() if routes.dilation > 1 else ():
-        if type(conv) is nn.Conv2d and conv.kernel_size == (1, 1):
-            conv.dilation = (routes.dilation, routes.dilation)
     if any(isinstance(module, PathAggregation) for module in fused.modules()):  # it takes no other sizes
         assume_even_sides(fused, routes.odd_depthwise)
     return fused.eval().requires_grad_(False)

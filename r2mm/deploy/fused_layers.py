@@ -12,12 +12,6 @@ from r2mm.layers.execution import mix_orientations
 from r2mm.layers.fields import GConcat, Split
 
 
-def _kernels(maps: list[Tensor]) -> Any:
-    """The CPU kernels, if they can run on all of ``maps`` and no gradient is wanted."""
-    found = [cpu_kernels_for(x) for x in maps]
-    return found[0] if all(found) and not any(x.requires_grad for x in maps) else None
-
-
 class CenteredConv2d(nn.Conv2d):
     """A strided convolution about the map's centre, which depends on whether its sides are odd or even."""
 
@@ -35,7 +29,7 @@ class Branches(nn.ModuleList):
 class SiLU(nn.SiLU):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            kernels = _kernels([x])
+            kernels = cpu_kernels_for([x])
             if kernels:
                 return kernels.silu_(x)
         return F.silu(x, inplace=True)
@@ -53,7 +47,7 @@ class MixOrientations(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            kernels = _kernels([x])
+            kernels = cpu_kernels_for([x])
             if kernels:
                 return kernels.mix([x], self.matrix, 1, self.then_silu)[0]
         if torch.jit.is_tracing():
@@ -73,7 +67,7 @@ class ConcatAndMix(nn.Module):
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         if not torch.jit.is_scripting():
-            kernels = _kernels(maps)
+            kernels = cpu_kernels_for(maps)
             if kernels:
                 return kernels.mix(maps, self.mix.matrix)[0]
         return self.mix(self.concat(maps))
@@ -88,7 +82,7 @@ class MixAndSplit(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         if not torch.jit.is_scripting():
-            kernels = _kernels([x])
+            kernels = cpu_kernels_for([x])
             if kernels:
                 return kernels.mix([x], self.mix.matrix, self.split.chunks, self.mix.then_silu)
         return self.split(self.mix(x))

@@ -35,11 +35,25 @@ def _load_cpu_kernels() -> Any:
     return cpu_kernels
 
 
-def cpu_kernels_for(x: Tensor) -> Any:
+def _is_recording() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _is_plain_memory(x: Tensor) -> bool:
+    if type(x) is not Tensor or not (x.is_cpu and x.dtype == torch.float32 and x.ndim == 4):
+        return False
+    return torch._C._has_storage(x) and not x._is_zerotensor() and x.numel() > 0
+
+
+def cpu_kernels_for(maps: list[Tensor]) -> Any:
     """The ``cpu_kernels`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+    if _is_recording() or not all(map(_is_plain_memory, maps)):
         return None
-    recorded = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    if recorded or forward_ad._current_level >= 0 or not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
-        return None
-    return _load_cpu_kernels()
+    return None if torch.is_grad_enabled() and any(x.requires_grad for x in maps) else _load_cpu_kernels()

@@ -76,6 +76,8 @@ class SplitBlock(nn.Module):
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if skip is not None:
             x = self.join([x, skip])
+        elif len(self.in_fields) > 1:
+            raise ValueError("this block takes two maps")
         return self.merge(self.concat(self.branches(self.split(self.expand(x)))))
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from numpy import float32
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from r2mm.layers.openmp import inline, kernel, matrix, number, share
 
@@ -96,17 +95,6 @@ def mix(maps: list[Tensor], weights: Tensor, chunks: int = 1, then_silu: bool = 
     return outputs
 
 
-class Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
-        ctx.weights = weights
-        return mix([x], weights)[0]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Mix.apply(grad, ctx.weights.T.contiguous()), None
-
-
 @inline
 def _rows(job: Any, index: int) -> np.ndarray:
     """A map in rows as wide as the per-field terms, which are argument 0."""
@@ -179,28 +167,28 @@ def _sum_with(summing: Callable[..., None], terms: Tensor, x: Tensor, *maps: Ten
     return sums.view(PARTIAL_SUMS, 2, -1, x.shape[1]).sum(0).sum(1)
 
 
-class NormSiLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
-        x, count = _dense(x), x.numel() // x.shape[1]
-        origin = x[0, :, x.shape[2] // 2, x.shape[3] // 2]  # moments about it don't cancel when the mean is large
-        first, second = _sum_with(_moments, _terms(x, origin), x) / count
-        mean, var = origin + first, (second - first**2).clamp_(min=0)
-        if count > 1:  # one value per field has no unbiased variance to learn from
-            norm.running_mean.lerp_(mean, norm.momentum)
-            norm.running_var.lerp_(var * (count / (count - 1)), norm.momentum)
-        inv_std, out = (var + norm.eps).rsqrt_(), torch.empty_like(x)
-        _output(_terms(x, mean, weight * inv_std, bias), x, out)
-        ctx.save_for_backward(x, weight, bias, mean, inv_std)
-        return out
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each field's mean and biased variance."""
+    x, count = _dense(x), x.numel() // x.shape[1]
+    # Sums about a typical value don't cancel. The step is one that no image's size lines up with.
+    origin = x.permute(0, 2, 3, 1).view(count, -1)[:: int(0.0618 * count) | 1].median(0).values
+    first, second = _sum_with(_moments, _terms(x, origin), x) / count
+    return origin + first, (second - first**2).clamp_(min=0)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, mean, inv_std = ctx.saved_tensors
-        x, scale, count = _dense(x), weight * inv_std, x.numel() // x.shape[1]
-        out = torch.empty_like(x)
-        of_bias, of_scale = _sum_with(_through_silu, _terms(x, mean, scale, bias), x, _dense(grad), out)
-        of_weight = of_scale * inv_std
-        _through_norm(_terms(x, mean, scale, of_bias / count, of_weight * inv_std / count), x, out)
-        return out, of_weight, of_bias, None
+
+def norm_silu(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inv_std: Tensor) -> Tensor:
+    out = torch.empty_like(x := _dense(x))
+    _output(_terms(x, mean, weight * inv_std, bias), x, out)
+    return out
+
+
+def norm_silu_grads(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inv_std: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of ``x``, ``weight`` and ``bias``, where the statistics are those of ``x``."""
+    x, scale, count = _dense(x), weight * inv_std, x.numel() // x.shape[1]
+    out = torch.empty_like(x)
+    of_bias, of_scale = _sum_with(_through_silu, _terms(x, mean, scale, bias), x, _dense(grad), out)
+    of_weight = of_scale * inv_std
+    _through_norm(_terms(x, mean, scale, of_bias / count, of_weight * inv_std / count), x, out)
+    return out, of_weight, of_bias

@@ -95,13 +95,26 @@ class _FiveProducts(torch.autograd.Function):
 def mix_orientations(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiply the orientations of every field and pixel by ``matrix``."""
     if not torch.jit.is_scripting():
-        kernels = cpu_kernels_for(x)
+        kernels = cpu_kernels_for([x])
         if kernels:
-            return kernels.Mix.apply(x, matrix)
+            return kernels.mix([x], matrix)[0]
     fields = to_fields(x, matrix.shape[1])
     pixels = fields.flatten(0, 2)
     mixed = torch.bmm(matrix.expand(pixels.shape[0], -1, -1), pixels)
     return from_fields(mixed.unflatten(0, fields.shape[:3]))
+
+
+class _MixOrientations(torch.autograd.Function):
+    """Lets both passes use the CPU kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return mix_orientations(x, matrix).detach()  # autograd would forbid changing a view in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return mix_orientations(grad, ctx.matrix.T.to(grad.dtype).contiguous()), None
 
 
 def dense_filter(weight: Tensor, rolls: Tensor) -> Tensor:
@@ -127,9 +140,9 @@ def pointwise_conv(x: Tensor, weight: Tensor, rolls: Tensor) -> Tensor:
         routes = routes_for(x)
         dilation = routes.dilation
         if takes_fourier_route(weight, routes) and not torch.jit.is_tracing():
-            spectrum = mix_orientations(x, x.new_tensor(FOURIER_INPUT))
+            spectrum = _MixOrientations.apply(x, x.new_tensor(FOURIER_INPUT))
             products = _FiveProducts.apply(spectrum, fourier_filter(weight), dilation)
-            return mix_orientations(products, x.new_tensor(FOURIER_OUTPUT))
+            return _MixOrientations.apply(products, x.new_tensor(FOURIER_OUTPUT))
     return F.conv2d(x, dense_filter(weight, rolls), dilation=dilation)
 
 

@@ -1,6 +1,5 @@
 """Batch norm per field, then SiLU, keeping one tensor for the backward pass where the pair would keep two."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,32 +16,34 @@ class _NormSiLU(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
-        # One value per field has no unbiased variance to learn from.
-        old_mean, old_var = (norm.running_mean, norm.running_var) if x.numel() > x.shape[1] else (None, None)
-        y, mean, inv_std = torch.native_batch_norm(x, weight, bias, old_mean, old_var, True, norm.momentum, norm.eps)
+        count = x.numel() // x.shape[1]
+        learns = count > 1  # one value per field has no unbiased variance to learn from
+        if kernels := cpu_kernels_for([x]):
+            mean, var = kernels.moments(x)
+            if learns:  # unseen by autograd, as in torch's own norm
+                norm.running_mean.data.lerp_(mean, norm.momentum)
+                norm.running_var.data.lerp_(var * (count / (count - 1)), norm.momentum)
+            inv_std = (var + norm.eps).rsqrt_()
+            y = kernels.norm_silu(x, weight, bias, mean, inv_std)
+        else:
+            means, variances = (norm.running_mean, norm.running_var) if learns else (None, None)
+            y, mean, inv_std = torch.native_batch_norm(x, weight, bias, means, variances, True, norm.momentum, norm.eps)
+            F.silu(y, inplace=True)
         ctx.save_for_backward(x, weight, bias, mean, inv_std)
-        return F.silu(y, inplace=True)
+        return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, inv_std = ctx.saved_tensors
+        if kernels := cpu_kernels_for([x, grad]):
+            return *kernels.norm_silu_grads(grad, x, weight, bias, mean, inv_std), None
         y = torch.native_batch_norm(x, weight, bias, mean, inv_std**-2, False, 0.0, 0.0)[0]
         torch.ops.aten.silu_backward(grad, y, grad_input=y)
         grads = torch.ops.aten.native_batch_norm_backward(
             y, x, weight, None, None, mean, inv_std, True, 0.0, [True, True, True]
         )
         return *grads, None
-
-
-def _kernel(x: Tensor) -> Callable[..., Tensor]:
-    if x.is_cuda and x.dtype != torch.float64 and has_triton():
-        from r2mm.layers.norm_triton import TritonNormSiLU
-
-        return TritonNormSiLU.apply
-    if kernels := cpu_kernels_for(x):
-        return kernels.NormSiLU.apply
-    return _NormSiLU.apply
 
 
 def norm_silu(x: Tensor, norm: Any) -> Tensor:
@@ -52,7 +53,11 @@ def norm_silu(x: Tensor, norm: Any) -> Tensor:
     if x.shape[1] != norm.num_features:
         raise ValueError(f"a norm of {norm.num_features} fields was given {x.shape[1]}")
     norm.num_batches_tracked += 1
-    return _kernel(x)(x, norm.weight, norm.bias, norm)
+    if x.is_cuda and x.dtype != torch.float64 and has_triton():
+        from r2mm.layers.norm_triton import TritonNormSiLU
+
+        return TritonNormSiLU.apply(x, norm.weight, norm.bias, norm)
+    return _NormSiLU.apply(x, norm.weight, norm.bias, norm)
 
 
 torch.fx.wrap("norm_silu")

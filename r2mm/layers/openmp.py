@@ -4,9 +4,11 @@ Numba's ``parallel=True`` would start a second pool, whose threads wait for core
 """
 
 import ctypes
+import zlib
 from array import array
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -67,13 +69,15 @@ def _entry(x: Tensor | int) -> tuple[int, int, int]:
 
 def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
     """Make a function of tensors and integers, whose ``body`` every thread runs. It compiles at first use."""
+    # Numba's cache watches only the file of ``body``, and goes by its name.
+    body.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
 
     @cache
     def compiled() -> Any:
         signature = numba.void(numba.types.CPointer(numba.int64))
         try:
             return numba.cfunc(signature, cache=True, **OPTIONS)(body)
-        except (RuntimeError, OSError):  # there is nowhere to keep it
+        except Exception:  # its cache is damaged, or there is nowhere to keep one
             return numba.cfunc(signature, **OPTIONS)(body)
 
     def launch(*arguments: Tensor | int) -> None:

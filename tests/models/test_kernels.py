@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +13,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import r2mm
-from r2mm.layers import NormAct, R2NetBlock, execution
+from r2mm.deploy.fused_layers import SiLU
+from r2mm.layers import NormAct, R2GCBA3x3, R2NetBlock, execution
 from r2mm.layers.backends import cpu_kernels_for
 from r2mm.layers.execution import Routes
 
@@ -36,7 +40,8 @@ def fused_block():
 
 
 def test_float32_on_a_cpu_has_the_kernels():
-    assert cpu_kernels_for(torch.ones(1)) and not cpu_kernels_for(torch.ones(1).double())
+    x = torch.ones(1, 1, 1, 1)
+    assert cpu_kernels_for([x]) and not cpu_kernels_for([x.double()])
 
 
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
@@ -59,6 +64,28 @@ def test_the_norm_equals_batch_norm_and_silu(shape, device, dtype):
         assert relative_error(ours, exact) < (2e-5 if dtype == torch.float32 else 4e-3)
 
 
+@pytest.mark.parametrize("pixel", [(0, 0), (128, 128)])
+def test_one_bright_pixel_in_a_dark_batch_keeps_its_variance(pixel):
+    x = torch.zeros(8, 2, 256, 256)
+    x[0, :, pixel[0], pixel[1]] = 255
+    assert relative_error(NormAct(2, 1)(x), NormAct(2, 1).double()(x.double())) < 1e-5
+
+
+@pytest.mark.parametrize("twist", ["eval pass first", "counted forward", "counted backward", "zero gradient"])
+def test_unusual_backward_passes_match_float64(twist):
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        torch.manual_seed(0)
+        layer, x = R2GCBA3x3(96, 96, 2).to(dtype), torch.randn(4, 384, 2, 2).to(dtype).requires_grad_()
+        before = layer.eval()(x) if twist == "eval pass first" else 0
+        with FlopCounterMode(display=False) if twist == "counted forward" else nullcontext():
+            y = layer.train()(x)
+        with FlopCounterMode(display=False) if twist == "counted backward" else nullcontext():
+            (y.sgn() if twist == "zero gradient" else y - before).sum().backward()
+        results.append(x.grad)
+    assert relative_error(*results) < 1e-4
+
+
 def test_a_norm_may_keep_no_statistics():
     layer, x = NormAct(3, 1), torch.randn(2, 3, 4, 4)
     expected = layer(x)
@@ -68,7 +95,7 @@ def test_a_norm_may_keep_no_statistics():
 
 def test_silu_is_precise_at_every_size_and_passes_on_what_is_not_finite():
     x = torch.cat([torch.linspace(-50, 50, 10_001), torch.tensor([-1e6, 1e30, torch.inf, torch.nan])])
-    y = cpu_kernels_for(x).silu_(x.clone().view(1, 5, -1, 1)).flatten()
+    y = SiLU()(x.clone().view(1, 5, -1, 1)).flatten()
     torch.testing.assert_close(y.double(), F.silu(x.double()), rtol=5e-7, atol=1e-11, equal_nan=True)
 
 
@@ -78,7 +105,7 @@ def test_mixing_has_the_outputs_and_gradients_of_a_matrix_product(batch, side, f
     x, results = torch.randn(batch, matrix.shape[1] * fields, side, 2 * side)[..., ::2], []
     for dtype in (torch.float32, torch.float64):
         leaf = x.to(dtype).detach().requires_grad_()
-        y = execution.mix_orientations(leaf, matrix.to(dtype))
+        y = execution._MixOrientations.apply(leaf, matrix.to(dtype)).mul_(2)
         (first,) = torch.autograd.grad(y.square().sum(), leaf, create_graph=True)
         results.append([y, first, *torch.autograd.grad(first.square().sum(), leaf)])
     assert max(map(relative_error, *results)) < 1e-6
@@ -100,6 +127,8 @@ def test_maps_that_do_not_fit_are_refused():
     block, x, skip = fused_block()
     with pytest.raises(ValueError, match="do not fit"):
         block(x, skip[:, :, :4])
+    with pytest.raises(ValueError, match="two maps"):
+        block(torch.cat([x, skip], 1))
     with pytest.raises(ValueError, match="4 fields was given 5"):
         NormAct(4, 4)(skip)
 
@@ -110,10 +139,11 @@ def test_maps_that_do_not_fit_are_refused():
         lambda block, inputs: torch.jit.script(block),
         lambda block, inputs: torch.jit.trace(block, inputs),
         lambda block, inputs: make_fx(block)(*inputs),
+        lambda block, inputs: make_fx(block, pre_dispatch=True)(*inputs),
         lambda block, inputs: torch.export.export(block, inputs).module(),
         lambda block, inputs: lambda *maps: torch.vmap(block)(*(x[None] for x in maps))[0],
     ],
-    ids=["script", "trace", "make_fx", "export", "vmap"],
+    ids=["script", "trace", "make_fx", "pre_dispatch", "export", "vmap"],
 )
 def test_a_recording_of_a_fused_model_misses_nothing(record):
     block, x, skip = fused_block()
@@ -125,6 +155,14 @@ def test_a_fused_model_gives_gradients_for_its_input():
     (found,) = torch.autograd.grad(block(x.requires_grad_(), skip).sum(), x)
     (exact,) = torch.autograd.grad(block.double()(x.double(), skip.double()).sum(), x)
     assert relative_error(found, exact) < 1e-5
+
+
+def test_gradients_can_be_batched():
+    layer, x = r2mm.layers.R2GCBA1x1(96, 96).eval(), torch.randn(1, 384, 1, 2, requires_grad=True)
+    y, grads = layer(x), torch.randn(3, 1, 384, 1, 2)
+    gradient = partial(torch.autograd.grad, y, x, retain_graph=True)
+    expected = torch.stack([gradient(grad)[0] for grad in grads])
+    torch.testing.assert_close(torch.vmap(gradient)(grads)[0], expected)
 
 
 def test_a_forked_worker_can_run_a_model():
