@@ -44,7 +44,6 @@ class Group:
 
 
 RELAXED = Group()
-PLAIN = Group("none")
 EXACT = Group("strict", centered=True)
 
 
