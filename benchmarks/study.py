@@ -103,6 +103,7 @@ def report(study: Study, out: Path) -> None:
         for model, seeds in values.items():
             axes.plot(seeds[index], [model] * seeds.shape[1], "o-", alpha=0.7)
         axes.set(title=keys[index], ylim=(len(results) - 0.5, -0.5))
+        axes.locator_params("x", nbins=4)
         axes.grid(alpha=0.3)
     figure.savefig(out / "plot.png", dpi=100)
 

@@ -170,8 +170,10 @@ def _sum_with(summing: Callable[..., None], terms: Tensor, x: Tensor, *maps: Ten
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each field's mean and biased variance."""
     x, count = _dense(x), x.numel() // x.shape[1]
-    # Sums about a typical value don't cancel. The step is one that no image's size lines up with.
-    origin = x.permute(0, 2, 3, 1).view(count, -1)[:: int(0.0618 * count) | 1].median(0).values
+    # Sums about a typical value don't cancel: the median of three pixels, at places that no image size lines up.
+    pixels = x.permute(0, 2, 3, 1).view(count, -1)
+    a, b, c = (pixels[int(place * count)] for place in (0.1459, 0.4721, 0.8541))
+    origin = a.clamp(b.minimum(c), b.maximum(c))
     first, second = _sum_with(_moments, _terms(x, origin), x) / count
     return origin + first, (second - first**2).clamp_(min=0)
 
