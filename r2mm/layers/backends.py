@@ -1,5 +1,6 @@
 """Whether our compiled kernels can run. Where they cannot, torch's own operators give the same result."""
 
+import ctypes
 import os
 import sys
 import sysconfig
@@ -22,7 +23,7 @@ def has_triton() -> bool:
 
 @cache
 def _load_cpu_kernels() -> Any:
-    if sys.platform != "linux" or "ATen parallel backend: OpenMP" not in torch.__config__.parallel_info():
+    if sys.platform != "linux" or not hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel"):
         return None
     try:
         import numba

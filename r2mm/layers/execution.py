@@ -1,6 +1,6 @@
 """How group convolutions are executed. Each route computes the same function; ``conv`` defines which.
 
-Routes are chosen from the device and the widths alone, never by timing, so a run repeats bit for bit.
+Routes are chosen from the device, its threads and the widths, never by timing, so a run repeats bit for bit.
 """
 
 from dataclasses import dataclass, replace
