@@ -107,7 +107,7 @@ def test_frozen_stages_and_norm_eval():
 
 
 def test_sync_batch_norm_replaces_every_norm_and_changes_nothing():
-    model, images = backbone(), torch.rand(2, 3, 64, 64)
+    model, images = backbone().double(), torch.rand(2, 3, 64, 64, dtype=torch.float64)  # their kernels round apart
     synced = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
     assert not any(type(module) is torch.nn.BatchNorm2d for module in synced.modules())
     torch.testing.assert_close(synced(images), model(images))

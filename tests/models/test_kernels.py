@@ -26,6 +26,11 @@ GPU_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLACES = [("cpu", torch.float32), *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in GPU_TYPES)]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def seeded():
+    torch.manual_seed(0)
+
+
 def relative_error(ours, exact):
     return float(((ours.double() - exact).norm() / exact.double().norm().clamp(min=1e-4)).detach())
 
