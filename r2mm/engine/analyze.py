@@ -60,11 +60,12 @@ def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | 
     card, network, trained = _open(name, options)
     if not isinstance(network, DenseDetector | Normalized):
         raise UserError(f"{name} has mmdet's parts; analyze takes SBDet, our YOLOv8 and timm's classifiers")
+    # At the model's own size: a transformer would fail at any other before it could be told this.
+    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input_size)).values()):
+        raise UserError(f"{name} has no feature maps to analyze")
     size = size or card.input_size
     size = -(-size // 32) * 32 if card.task == "detect" else size
     images = _input(card, image, size)
-    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, images).values()):
-        raise UserError(f"{name} has no feature maps to analyze")
     if not trained:
         fit_norms(network, torch.cat([images, images.flip(3)]))
     errors, deltas = equivariance_errors(network, images), delta_sizes(network)
