@@ -13,7 +13,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from r2mm.layers.openmp import inline, kernel, matrix, number, share
+from r2mm.layers.openmp import inline, kernel, matrix, number, part_of, share
 
 PARTIAL_SUMS = 64
 ROW = 256  # values that an inner loop needs to run at full speed
@@ -101,17 +101,12 @@ def _rows(job: Any, index: int) -> np.ndarray:
     return matrix(job, index).reshape(-1, matrix(job, 0).shape[1])
 
 
-@inline
-def _rows_of(part: int, rows: int) -> range:
-    return range(rows * part // PARTIAL_SUMS, rows * (part + 1) // PARTIAL_SUMS)
-
-
 @kernel
 def _moments(job: Any) -> None:
     origin, x, sums = matrix(job, 0)[0], _rows(job, 1), matrix(job, 2)
     for part in share(PARTIAL_SUMS):
         first, second = sums[2 * part], sums[2 * part + 1]
-        for i in _rows_of(part, len(x)):
+        for i in part_of(len(x), part, PARTIAL_SUMS):
             for j in range(len(origin)):
                 value = x[i, j] - origin[j]
                 first[j] += value
@@ -134,7 +129,7 @@ def _through_silu(job: Any) -> None:
     mean, scale, bias = terms[0], terms[1], terms[2]
     for part in share(PARTIAL_SUMS):
         of_bias, of_scale = sums[2 * part], sums[2 * part + 1]
-        for i in _rows_of(part, len(x)):
+        for i in part_of(len(x), part, PARTIAL_SUMS):
             for j in range(len(mean)):
                 y = (x[i, j] - mean[j]) * scale[j] + bias[j]
                 gate = _sigmoid(y)

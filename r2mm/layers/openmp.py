@@ -53,9 +53,15 @@ def number(job: Any, index: int) -> int:
 
 
 @inline
+def part_of(count: int, index: int, parts: int) -> range:
+    """One of ``parts`` nearly equal pieces of ``range(count)``."""
+    return range(count * index // parts, count * (index + 1) // parts)
+
+
+@inline
 def share(count: int) -> range:
     """Inside a kernel: this thread's part of ``range(count)``."""
-    return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
+    return part_of(count, _thread(), _threads())
 
 
 def _entry(x: Tensor | int) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from comparing import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -29,10 +30,6 @@ PLACES = [("cpu", torch.float32), *(pytest.param("cuda", dtype, marks=pytest.mar
 @pytest.fixture(autouse=True, scope="module")
 def seeded():
     torch.manual_seed(0)
-
-
-def relative_error(ours, exact):
-    return float(((ours.double() - exact).norm() / exact.double().norm().clamp(min=1e-4)).detach())
 
 
 def fused_block():

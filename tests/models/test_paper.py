@@ -6,6 +6,7 @@ import itertools
 
 import pytest
 import torch
+from comparing import relative_error
 
 import r2mm
 from benchmarks import literal
@@ -54,10 +55,6 @@ def twins(device, dtype=torch.float64, **options):
                 theirs.uniform_(0.05, 0.3) if "running" in name else theirs.uniform_(0.5, 1.5)
             mine.copy_(theirs)
     return ours, paper, tensors
-
-
-def relative_error(ours, theirs):
-    return float(((ours - theirs).norm() / theirs.norm().clamp(min=1e-4)).detach())
 
 
 def outputs_after_backward(forward, images):
