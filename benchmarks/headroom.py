@@ -11,11 +11,11 @@ import torch
 from torchvision.ops import batched_nms, box_iou
 
 from r2mm import Detector
-from r2mm.analysis.scoring import coco_scores
 from r2mm.data.read import read_dataset
 from r2mm.data.samples import Sample
 from r2mm.data.turning import turn_boxes
-from r2mm.deploy.detections import Detections
+from r2mm.evaluation.scoring import coco_scores
+from r2mm.inference.detections import Detections
 from r2mm.text import table
 
 

@@ -15,10 +15,10 @@ import r2mm
 from benchmarks import literal
 from benchmarks.peer import use_ultralytics
 from benchmarks.timing import interleaved
-from r2mm.checkpoint import ModelCard
-from r2mm.deploy.export import to_onnx
-from r2mm.deploy.runtimes import onnx_session
-from r2mm.layers.replay import GraphReplay
+from r2mm.checkpoints.files import ModelCard
+from r2mm.inference.export import to_onnx
+from r2mm.inference.runtimes import onnx_session
+from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.detector import sbdet
 
 PEERS = ("yolov8n", "yolov8s", "yolov8m", "yolo26n")

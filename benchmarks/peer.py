@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from r2mm.analysis.evaluation import evaluate_detector
-from r2mm.checkpoint import ModelCard
+from r2mm.checkpoints.files import ModelCard
 from r2mm.data.read import read_dataset
-from r2mm.deploy.detections import Detections
-from r2mm.deploy.predictors import Detector
+from r2mm.evaluation.evaluator import evaluate_detector
+from r2mm.inference.detections import Detections
+from r2mm.inference.predictors import Detector
 
 
 def use_ultralytics(folder: Path) -> None:

@@ -25,12 +25,12 @@ def run_folder(out: Path, model: str, seed: int) -> Path:
 
 def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> None:
     """Train, and score the last checkpoint on the test split."""
-    from r2mm.analysis.costs import costs
-    from r2mm.analysis.curves import read_history
-    from r2mm.deploy.loading import load_network
-    from r2mm.engine.configs import load_config
-    from r2mm.engine.testing import run_test
-    from r2mm.engine.train import train
+    from r2mm.evaluation.analysis.costs import costs
+    from r2mm.evaluation.analysis.curves import read_history
+    from r2mm.evaluation.testing import run_test
+    from r2mm.inference.loading import load_network
+    from r2mm.openmmlab.configs import load_config
+    from r2mm.training.train import train
 
     folder, changes = run_folder(args.out, model, seed), MODELS[model]
     if isinstance(changes, str):
@@ -52,7 +52,7 @@ def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> No
 
 def estimate(study: Study, args: argparse.Namespace) -> None:
     """Each of our models' training time, from a few whole steps that they take in turns."""
-    from r2mm.engine.train import build_runner
+    from r2mm.training.train import build_runner
 
     steps, counts = {}, {}
     with tempfile.TemporaryDirectory() as scratch:

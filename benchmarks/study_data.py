@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from r2mm.data.classification import read_classified
+from r2mm.data.formats.coco import write_coco
 from r2mm.data.images import read_image, write_image
-from r2mm.data.layouts.coco import write_coco
 from r2mm.data.read import read_dataset
 from r2mm.data.samples import Sample
 

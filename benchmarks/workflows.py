@@ -17,13 +17,13 @@ from mmengine import init_default_scope
 
 from benchmarks.networks import Row, train_step
 from benchmarks.timing import interleaved
-from r2mm.analysis.scoring import coco_scores
 from r2mm.data.samples import Sample
 from r2mm.data.scenes import write_scenes
-from r2mm.deploy.detections import Detections
-from r2mm.engine.train import build_runner
-from r2mm.layers.replay import GraphReplay
+from r2mm.evaluation.scoring import coco_scores
+from r2mm.inference.detections import Detections
+from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.detector import sbdet
+from r2mm.training.train import build_runner
 
 SCRATCH = tempfile.TemporaryDirectory()
 

@@ -7,17 +7,17 @@ when its library first asks.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from r2mm.compat import registration
+from r2mm import registration
 
 if TYPE_CHECKING:
     from r2mm import layers
-    from r2mm.deploy.fuse import fuse
-    from r2mm.deploy.predictors import Classifier, Detector
+    from r2mm.inference.fuse import fuse
+    from r2mm.inference.predictors import Classifier, Detector
 
 __all__ = ["Classifier", "Detector", "fuse", "layers"]
 __version__ = "0.1.0"
 
-_HOMES = {"Classifier": "deploy.predictors", "Detector": "deploy.predictors", "fuse": "deploy.fuse"}
+_HOMES = {"Classifier": "inference.predictors", "Detector": "inference.predictors", "fuse": "inference.fuse"}
 
 registration.install()
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from r2mm.engine.configs import load_config
+from r2mm.openmmlab.configs import load_config
 
 MISTAKES = {
     "train sbdet_nn --data {scenes}": "did you mean sbdet_n?",

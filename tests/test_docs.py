@@ -8,7 +8,7 @@ import pytest
 from mmdet.registry import MODELS
 from mmengine import init_default_scope
 
-from r2mm.engine.configs import load_config
+from r2mm.openmmlab.configs import load_config
 
 ROOT = Path(__file__).parents[1]
 every_page = pytest.mark.parametrize(

@@ -60,7 +60,7 @@ for stack; do
         set -e
         "build_$stack"
         cd "$root"
-        "$env/bin/python" -m pytest -q -rs tests/detection/test_own_config.py
+        "$env/bin/python" -m pytest -q -rs tests/openmmlab/test_own_config.py
     )
     if (($? == 0)); then results+=("$stack: passed"); else results+=("$stack: FAILED") status=1; fi
     set -e

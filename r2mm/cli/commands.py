@@ -37,7 +37,7 @@ def _options(args: Namespace) -> dict[str, Any]:
 def demo(args: Namespace) -> None:
     """Train SBDet-n on generated scenes, score it and draw its detections."""
     with _lasting_imports():
-        from r2mm.engine.demo import demo
+        from r2mm.training.demo import demo
 
     demo(args.work_dir, args.device, _options(args))
 
@@ -45,7 +45,7 @@ def demo(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     """Train a detector or a classifier."""
     with _lasting_imports():
-        from r2mm.engine.train import train
+        from r2mm.training.train import train
 
     options = _options(args) | ({"load_from": args.load_from} if args.load_from else {})
     resume = args.resume == "auto" or args.resume  # mmdet's spelling
@@ -55,7 +55,7 @@ def train(args: Namespace) -> None:
 def test(args: Namespace) -> None:
     """Score a model on a split, and write metrics.json."""
     with _lasting_imports():
-        from r2mm.engine.testing import run_test
+        from r2mm.evaluation.testing import run_test
 
     names = ("config", "data", "split", "work_dir", "rotations", "device", "runtime", "half", "launcher")
     run_test(args.checkpoint, options=_options(args), **{name: vars(args)[name] for name in names})
@@ -66,8 +66,8 @@ def predict(args: Namespace) -> int:
     if not args.input.exists():
         raise UserError(f"{args.input}: no such file or folder")
     with _lasting_imports():
-        from r2mm.deploy.predict import predict_to_folder
-        from r2mm.deploy.predictors import Detector, open_predictor
+        from r2mm.inference.predict import predict_to_folder
+        from r2mm.inference.predictors import Detector, open_predictor
 
     predictor = open_predictor(args.checkpoint, args.device, args.runtime, args.half)
     if isinstance(predictor, Detector):
@@ -81,7 +81,7 @@ def predict(args: Namespace) -> int:
 def export(args: Namespace) -> None:
     """Write ONNX, a torch.export program or safetensors, checked against PyTorch."""
     with _lasting_imports():
-        from r2mm.deploy.export import export, targets
+        from r2mm.inference.export import export, targets
 
     for target in targets(args.checkpoint, args.out, args.format):
         print(f"wrote {target}; it differs from PyTorch by {export(args.checkpoint, target):.1e} at most")
@@ -96,7 +96,7 @@ def data(args: Namespace) -> None:
     summary = report.summarize(labelled)
     print(json.dumps(summary, indent=1)) if args.json else report.print_summary(summary)
     if args.out or not args.json:
-        from r2mm.engine.preview import draw_samples
+        from r2mm.training.preview import draw_samples
 
         written = draw_samples(labelled, args.out)
         if not args.json:
@@ -106,7 +106,7 @@ def data(args: Namespace) -> None:
 def analyze(args: Namespace) -> None:
     """Report costs and equivariance, draw feature maps and heat maps, or plot runs' curves."""
     with _lasting_imports():
-        from r2mm.engine.analyze import analyze
+        from r2mm.evaluation.analysis.analyze import analyze
 
     analyze(args.models, args.image, args.size, args.out, _options(args))
 
@@ -114,6 +114,6 @@ def analyze(args: Namespace) -> None:
 def config(args: Namespace) -> None:
     """List the packaged configs, or write an editable, self-contained copy of one."""
     with _lasting_imports():
-        from r2mm.engine.configs import copy_config, list_configs
+        from r2mm.openmmlab.configs import copy_config, list_configs
 
     print(f"wrote {copy_config(args.name, args.out)}" if args.name else list_configs())

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from r2mm.data.formats.folder import Folder, class_name, name_of, read_bytes, read_lines
 from r2mm.data.images import check_image
-from r2mm.data.layouts.folder import Folder, class_name, name_of, read_bytes, read_lines
 from r2mm.data.samples import FILLER_WORDS, SplitData, relative_path, split_named
 from r2mm.errors import UserError
 

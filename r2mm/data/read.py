@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from r2mm.data.classification import ClassifiedImages, find_classified
-from r2mm.data.layouts.annotations import build_dataset
-from r2mm.data.layouts.coco import read_coco
-from r2mm.data.layouts.folder import Folder
-from r2mm.data.layouts.voc import read_voc
-from r2mm.data.layouts.yolo import read_yolo
+from r2mm.data.formats.annotations import build_dataset
+from r2mm.data.formats.coco import read_coco
+from r2mm.data.formats.folder import Folder
+from r2mm.data.formats.voc import read_voc
+from r2mm.data.formats.yolo import read_yolo
 from r2mm.data.samples import LabelledImages
 from r2mm.errors import UserError
 

@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from r2mm.errors import UserError
+from r2mm.structures.boxes import Boxes, UprightBoxes
+from r2mm.structures.instances import Instances
 
 MAX_HELD_OUT = 5000
 SPLIT_WORDS = {
@@ -44,34 +46,40 @@ def relative_path(path: str, root: Path) -> str:
     return (os.path.relpath(path, root) if inside == path else inside).replace(os.sep, "/")
 
 
-@dataclass(slots=True)
-class Sample:
-    """One image and its n boxes, in pixels after EXIF orientation."""
+@dataclass(slots=True, eq=False)
+class Sample(Instances):
+    """One image and its labels, in pixels after EXIF orientation."""
+
+    PER_OBJECT = ("labels", "difficult", "crowd", "areas", "masks")
 
     path: str
     width: int
     height: int
-    boxes: np.ndarray  # float32 (n, 4): xyxy, inside the image
-    labels: np.ndarray  # int64 (n,)
     difficult: np.ndarray  # bool (n,)
     crowd: np.ndarray  # bool (n,)
     areas: np.ndarray  # float32 (n,)
     masks: list | None = None  # COCO's `segmentation` of each box
+    image_id: int | str | None = None  # where its file gives one
 
     @classmethod
-    def of(cls, path: str | Path, width: int, height: int, boxes: ArrayLike, labels: ArrayLike) -> "Sample":
-        """A sample of ordinary boxes: none difficult, no crowd, no masks."""
-        corners = np.asarray(boxes, np.float32).reshape(-1, 4).clip(0, np.array([width, height] * 2, np.float32))
+    def of(cls, path: str | Path, width: int, height: int, boxes: Boxes | ArrayLike, labels: ArrayLike) -> "Sample":
+        """A sample of ordinary boxes: none difficult, no crowd, no masks. Plain numbers are xyxy."""
+        shapes = boxes if isinstance(boxes, Boxes) else UprightBoxes(boxes).clipped((0, 0, width, height))
         return cls(
+            shapes,
+            np.asarray(labels, np.int64),
             str(path) if os.path.isabs(path) else str(Path(path).absolute()),  # noqa: PTH117 (Path is slow)
             int(width),
             int(height),
-            corners,
-            np.asarray(labels, np.int64),
-            difficult=np.zeros(len(corners), bool),
-            crowd=np.zeros(len(corners), bool),
-            areas=(corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1]),
+            difficult=np.zeros(len(shapes), bool),
+            crowd=np.zeros(len(shapes), bool),
+            areas=shapes.areas,
         )
+
+    @property
+    def counted(self) -> "Sample":
+        """Without the crowds and the difficult boxes, which count neither way."""
+        return self[~(self.crowd | self.difficult)]
 
 
 def choose_held_out(names: Sequence[str], groups: Sequence[int], count: int) -> set[int]:
@@ -176,6 +184,8 @@ class LabelledImages(SplitData[list[Sample]]):
     HELD_OUT_SHARE = 0.2
 
     without_area: dict[str, int] = field(default_factory=dict)  # image path: boxes left out
+    box_type: str = "upright"
+    category_ids: dict[str, int | str] = field(default_factory=dict)  # by class name, where the files give them
 
     def _labels(self, split: list[Sample]) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in split)])

@@ -5,8 +5,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from r2mm.data.formats.coco import write_coco
 from r2mm.data.images import write_image
-from r2mm.data.layouts.coco import write_coco
 from r2mm.data.samples import Sample
 
 _WING = [(1, 0), (0.75, 0.14), (0.3, 0.14), (-0.15, 0.95), (-0.35, 0.95), (-0.15, 0.14), (-0.7, 0.12), (-0.9, 0.4)]

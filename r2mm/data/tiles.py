@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from r2mm.data.formats.coco import write_coco
 from r2mm.data.images import Intensity, read_image, write_image
-from r2mm.data.layouts.coco import write_coco
 from r2mm.data.resizing import GREY, resize
 from r2mm.data.samples import LabelledImages, Sample
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from r2mm.data.resizing import GREY
 from r2mm.data.samples import Sample
+from r2mm.structures.boxes import UprightBoxes
 
 
 def turn_boxes(boxes: np.ndarray, quarters: int, width: int, height: int) -> np.ndarray:
@@ -31,10 +32,12 @@ def turn_sample(sample: Sample, degrees: int) -> Sample:
     size = (sample.width, sample.height)
     if degrees % 90 == 0:
         width, height = size[::-1] if degrees % 180 else size
-        return replace(sample, width=width, height=height, boxes=turn_boxes(sample.boxes, degrees // 90, *size))
+        return replace(
+            sample, width=width, height=height, shapes=UprightBoxes(turn_boxes(sample.boxes, degrees // 90, *size))
+        )
     matrix = cv2.getRotationMatrix2D((size[0] / 2, size[1] / 2), degrees, 1)
     centers = (sample.boxes[:, :2] + sample.boxes[:, 2:]) / 2 @ matrix[:, :2].T + matrix[:, 2]
     halves = np.sqrt(((sample.boxes[:, 2:] - sample.boxes[:, :2]) / 2) ** 2 @ matrix[:, :2].T ** 2)
     boxes = np.hstack([centers - halves, centers + halves]).clip(0, size * 2).astype(np.float32)
     mostly_cut = (boxes[:, 2:] - boxes[:, :2]).prod(1) < 2 * halves.prod(1)
-    return replace(sample, boxes=boxes, difficult=sample.difficult | mostly_cut)
+    return replace(sample, shapes=UprightBoxes(boxes), difficult=sample.difficult | mostly_cut)

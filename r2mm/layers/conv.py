@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from r2mm.layers.execution import pointwise_conv, separable_conv, spatial_conv
 from r2mm.layers.fields import RELAXED, Group
 from r2mm.layers.filters import FilterRotation
+from r2mm.layers.kernels.routes import pointwise_conv, separable_conv, spatial_conv
 
 torch.fx.wrap("pointwise_conv")
 torch.fx.wrap("separable_conv")

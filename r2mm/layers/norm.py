@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from r2mm.layers.backends import cpu_kernels_for, has_triton
 from r2mm.layers.fields import from_fields, to_fields
+from r2mm.layers.kernels.backends import cpu_kernels_for, has_triton
 
 
 class _NormSiLU(torch.autograd.Function):
@@ -54,7 +54,7 @@ def norm_silu(x: Tensor, norm: Any) -> Tensor:
         raise ValueError(f"a norm of {norm.num_features} fields was given {x.shape[1]}")
     norm.num_batches_tracked += 1
     if x.is_cuda and x.dtype != torch.float64 and has_triton():
-        from r2mm.layers.norm_triton import TritonNormSiLU
+        from r2mm.layers.kernels.norm_triton import TritonNormSiLU
 
         return TritonNormSiLU.apply(x, norm.weight, norm.bias, norm)
     return _NormSiLU.apply(x, norm.weight, norm.bias, norm)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.layers.fields import Group
-from r2mm.layers.recompute import recomputed
+from r2mm.layers.kernels.recompute import recomputed
 from r2mm.models.base import add_drop_path
 from r2mm.models.r2net import r2net_trunk
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.layers.blocks import Residual
-from r2mm.layers.recompute import recomputed
+from r2mm.layers.kernels.recompute import recomputed
 
 STRIDES = (2, 2, 2, 2, 2)
 SMALL_INPUT_STRIDES = (1, 1, 1, 2, 2)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.models.backbone import R2Net
-from r2mm.models.boxes import decode
-from r2mm.models.head import SBDetExactHead, SBDetHead
+from r2mm.models.heads.boxes import decode
+from r2mm.models.heads.towers import SBDetExactHead, SBDetHead
 from r2mm.models.neck import SBDetNeck
 from r2mm.models.yolov8 import YOLOv8Backbone, YOLOv8Neck
 

@@ -9,7 +9,7 @@ from r2mm.errors import UserError
 from r2mm.layers.blocks import GSPPF, R2GCBA3x3, R2NetBlock, TransferBlock
 from r2mm.layers.conv import R2GUp
 from r2mm.layers.fields import Group
-from r2mm.layers.recompute import recomputed
+from r2mm.layers.kernels.recompute import recomputed
 from r2mm.models.r2net import SIZES, fields_for, look_up
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from timm.models import generate_default_cfgs, register_model
 from torch import nn
 
-from r2mm.checkpoint import SHIPPED_WEIGHTS
+from r2mm.checkpoints.files import SHIPPED_WEIGHTS
 from r2mm.errors import UserError
 from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3, R2Lifting, R2NetBlock, TransferBlock
 from r2mm.layers.fields import EXACT, Group, OrientationPool

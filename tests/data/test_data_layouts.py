@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from r2mm.data.layouts.coco import write_coco
+from r2mm.data.formats.coco import write_coco
 from r2mm.data.read import read_any, read_dataset
 from r2mm.data.report import print_summary, summarize
 from r2mm.data.samples import LabelledImages, Sample

@@ -17,10 +17,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import r2mm
-from r2mm.deploy.fused_layers import SiLU
-from r2mm.layers import NormAct, R2GCBA3x3, R2NetBlock, execution
-from r2mm.layers.backends import cpu_kernels_for
-from r2mm.layers.execution import Routes
+from r2mm.inference.fused_layers import SiLU
+from r2mm.layers import NormAct, R2GCBA3x3, R2NetBlock
+from r2mm.layers.kernels import routes as execution
+from r2mm.layers.kernels.backends import cpu_kernels_for
+from r2mm.layers.kernels.routes import Routes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernels are for Linux")
 GPU_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -194,6 +195,6 @@ def test_a_model_runs_whatever_the_state_of_numba(setup, compiled, root):
     code = f"""import os, sys, torch; {setup}
 import r2mm
 layer, x = r2mm.layers.R2GCBA3x3(2, 2).eval(), torch.randn(1, 8, 4, 4)
-print(torch.allclose(r2mm.fuse(layer)(x), layer(x), atol=1e-6), 'r2mm.layers.cpu_kernels' in sys.modules)"""
+print(torch.allclose(r2mm.fuse(layer)(x), layer(x), atol=1e-6), 'r2mm.layers.kernels.cpu' in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert done.stdout == f"True {compiled}\n", done.stderr

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 import r2mm
 from r2mm import layers
-from r2mm.analysis.costs import costs
-from r2mm.analysis.equivariance import equivariance_errors, fit_norms
+from r2mm.evaluation.analysis.costs import costs
+from r2mm.evaluation.analysis.equivariance import equivariance_errors, fit_norms
 from r2mm.layers import Group, turn
-from r2mm.layers.execution import Routes
 from r2mm.layers.filters import FilterRotation
+from r2mm.layers.kernels.routes import Routes
 from r2mm.models.detector import sbdet
 
 AT_ZERO = Group(sigma=0.0)

@@ -10,9 +10,9 @@ from comparing import relative_error
 
 import r2mm
 from benchmarks import literal
-from r2mm.layers import execution
-from r2mm.layers.execution import Routes
-from r2mm.layers.recompute import recomputed
+from r2mm.layers.kernels import routes as execution
+from r2mm.layers.kernels.recompute import recomputed
+from r2mm.layers.kernels.routes import Routes
 from r2mm.models.detector import DenseDetector, assemble, sbdet
 
 ROUTES = {"dense": Routes(), "merged": Routes(merge_up_to=128), "fourier": Routes(fourier_from=0)}

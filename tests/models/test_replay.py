@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from r2mm.layers.replay import GraphReplay
+from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.detector import sbdet
 
 pytestmark = pytest.mark.gpu

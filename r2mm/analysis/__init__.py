@@ -1,1 +1,0 @@
-"""Scores, costs, equivariance errors and plots."""

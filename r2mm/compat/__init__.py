@@ -1,1 +1,0 @@
-"""All that patches or stands in for OpenMMLab."""

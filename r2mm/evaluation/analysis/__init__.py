@@ -1,0 +1,1 @@
+"""What `r2mm analyze` measures and draws."""

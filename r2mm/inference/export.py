@@ -1,0 +1,132 @@
+"""Write a checkpoint as ONNX, as a ``torch.export`` program or as safetensors, and check what was written."""
+
+import io
+import json
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from r2mm.checkpoints.files import CARD_KEY, ModelCard, locate, write_atomically
+from r2mm.data.resizing import MULTIPLE
+from r2mm.errors import UserError
+from r2mm.inference.fuse import assume_even_sides, fuse
+from r2mm.inference.loading import Normalized, load_network
+from r2mm.inference.runtimes import onnx_session
+from r2mm.layers.kernels.routes import HAS_AVX512, ROUTES, Routes
+from r2mm.models.base import StagedClassifier
+from r2mm.models.detector import DenseDetector
+
+FORMATS = ("onnx", "pt2", "safetensors")
+TOLERANCE = 1e-3  # of the largest output
+HALF_TOLERANCE = 5e-2
+
+
+def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
+    inner = getattr(network, "net", network)
+    return isinstance(inner, DenseDetector | StagedClassifier) and card.input_size % MULTIPLE == 0
+
+
+def _plain_with_example(network: nn.Module, card: ModelCard, routes: Routes) -> tuple[nn.Module, Tensor]:
+    plain, size = fuse(network, routes), (card.input_size, card.input_size)
+    if _takes_any_size(network, card):
+        assume_even_sides(plain)
+        size = (3 * MULTIPLE, 5 * MULTIPLE)
+    return plain.to(memory_format=torch.contiguous_format), torch.rand(2, card.channels, *size)  # type: ignore[call-overload]
+
+
+def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:
+    """The fused network, with a dynamic batch and, where it allows, any size in multiples of 32."""
+    plain, example = _plain_with_example(network, card, Routes())
+    shape: dict[int, Any] = {0: torch.export.Dim("batch", max=4096)}
+    for axis, name in ((2, "rows"), (3, "columns")) if _takes_any_size(network, card) else ():
+        shape[axis] = MULTIPLE * torch.export.Dim(name, min=2, max=1024)
+    return torch.export.export(plain, (example,), dynamic_shapes=(shape,))
+
+
+def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
+    """The same as ONNX. Tracing takes seconds, where the exporter built on ``torch.export`` can take minutes."""
+    import onnx
+
+    plain, example = _plain_with_example(network, card, ROUTES["onnx-avx512" if HAS_AVX512 else "onnx"])
+    outputs = ["boxes", "scores"] if card.task == "detect" else ["logits"]
+    axes = {name: {0: "batch"} | ({1: "points"} if card.task == "detect" else {}) for name in outputs}
+    axes["images"] = {0: "batch"} | ({2: "height", 3: "width"} if _takes_any_size(network, card) else {})
+    buffer: Any = io.BytesIO()
+    names: dict[str, Any] = dict(input_names=["images"], output_names=outputs, dynamic_axes=axes)
+    torch.onnx.export(plain, (example,), buffer, opset_version=17, dynamo=False, **names)
+    model = onnx.load_model_from_string(buffer.getvalue())
+    fit = "long side to input_size, centred on grey 114, to multiples of 32" if card.task == "detect" else "centre crop"
+    metadata = {
+        CARD_KEY: json.dumps(card.to_plain()),
+        "classes": json.dumps(card.classes),
+        "preprocessing": json.dumps({"input": "NCHW, RGB / 255", "input_size": card.input_size, "fit": fit}),
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    return model.SerializeToString()
+
+
+def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCard) -> float:
+    """The largest error against PyTorch, relative to the largest output, on a shape that tracing never saw."""
+    size = card.input_size
+    shape = (max(size, 2 * MULTIPLE), size + 2 * MULTIPLE) if _takes_any_size(network, card) else (size, size)
+    noise = torch.rand(3, card.channels, 12, 12, generator=torch.Generator().manual_seed(0))
+    images = nn.functional.interpolate(noise, shape, mode="bilinear")
+    expected, found = (out if isinstance(out, list | tuple) else [out] for out in (network(images), run(images)))
+    errors = ((torch.as_tensor(b) - a).abs().max() / a.abs().max() for a, b in zip(expected, found, strict=True))
+    return float(torch.stack(list(errors)).max())
+
+
+@torch.no_grad()
+def export(source: str | Path, target: Path) -> float:
+    """Write the format that ``target``'s suffix names, if it agrees with PyTorch. Gives the difference."""
+    card, network = load_network(source)
+    kind = target.suffix.removeprefix(".")
+    if kind not in FORMATS:
+        raise UserError(f"{target}: the name must end in .onnx, .pt2 or .safetensors")
+    if kind != "safetensors" and not isinstance(network, DenseDetector | Normalized):
+        raise UserError(f"{source} is a {card.model['type']} with mmdet's parts, which only mmdeploy can export")
+    stored, differences = json.dumps(card.to_plain()), []
+
+    def write(path: Path) -> None:
+        runs: list[Callable[[Tensor], Any]]
+        if kind == "safetensors":
+            state = getattr(network, "net", network).state_dict()
+            # Norm statistics can leave float16's range, and are few.
+            small = {key: (value.half() if value.ndim > 1 else value).contiguous() for key, value in state.items()}
+            path.write_bytes(safetensors.torch.save(small, {CARD_KEY: stored}))
+            runs = [load_network(path)[1]]
+        elif kind == "pt2":
+            torch.export.save(program := to_program(network, card), path, extra_files={f"{CARD_KEY}.json": stored})
+            runs = [program.module()]
+        else:
+            path.write_bytes(model := to_onnx(network, card))
+            sessions = [onnx_session(model, name) for name in ("onnxruntime", "openvino") if find_spec(name)]
+            runs = [lambda images, session=session: session(images.numpy()) for session in sessions]  # type: ignore[misc]
+        differences.append(max(_difference(network, run, card) for run in runs))
+        if not differences[0] < (HALF_TOLERANCE if kind == "safetensors" else TOLERANCE):
+            raise UserError(f"the export differs from PyTorch by {differences[0]:.1e}, so {target} was not written")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's exporters warn about their own internals
+        write_atomically(target, write)
+    return differences[0]
+
+
+def targets(source: str, out: Path | None, formats: list[str] | None) -> list[Path]:
+    """The files to write: ``out`` itself if it names a format, or else one per format in that folder."""
+    path = locate(source)
+    if out and out.suffix.removeprefix(".") in FORMATS:
+        found = [out.with_suffix(f".{kind}") for kind in formats] if formats else [out]
+    else:
+        folder = out or (path.parent if Path(source).is_file() else Path())
+        found = [folder / f"{path.stem}.{kind}" for kind in formats or ("onnx", "pt2")]
+    if path.resolve() in [target.resolve() for target in found]:
+        raise UserError(f"the export would replace {source}: choose another --out")
+    return found

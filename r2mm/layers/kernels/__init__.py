@@ -1,0 +1,1 @@
+"""How layers are executed. Nothing here changes what they compute."""

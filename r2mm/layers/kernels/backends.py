@@ -1,0 +1,60 @@
+"""Whether our compiled kernels can run. Where they cannot, torch's own operators give the same result."""
+
+import ctypes
+import os
+import sys
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from shutil import which
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+@cache
+def has_triton() -> bool:
+    compiler = os.environ.get("CC") or which("gcc") or which("clang")  # Triton builds its launchers with one
+    return bool(find_spec("triton") and compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+@cache
+def _load_cpu_kernels() -> Any:
+    if sys.platform != "linux" or not hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel"):
+        return None
+    try:
+        import numba
+    except ImportError:  # also what it raises beside a NumPy that is newer than it knows
+        return None
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return None
+    from r2mm.layers.kernels import cpu as cpu_kernels
+
+    return cpu_kernels
+
+
+def _is_recording() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _is_plain_memory(x: Tensor) -> bool:
+    if type(x) is not Tensor or not (x.is_cpu and x.dtype == torch.float32 and x.ndim == 4):
+        return False
+    return torch._C._has_storage(x) and not x._is_zerotensor() and x.numel() > 0
+
+
+def cpu_kernels_for(maps: list[Tensor]) -> Any:
+    """The ``cpu_kernels`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
+    if _is_recording() or not all(map(_is_plain_memory, maps)):
+        return None
+    return None if torch.is_grad_enabled() and any(x.requires_grad for x in maps) else _load_cpu_kernels()

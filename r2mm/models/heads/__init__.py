@@ -1,0 +1,1 @@
+"""Detection heads, each with its box coder and loss."""

@@ -1,0 +1,102 @@
+"""Any timm classifier under mmengine's Runner, with batch augmentation on the model's device."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from mmdet.registry import MODELS
+from mmengine.model import BaseModel
+from torch import Tensor
+
+from r2mm.errors import UserError
+from r2mm.inference.loading import Normalized
+from r2mm.layers.kernels.replay import GraphReplay
+from r2mm.models.base import StagedClassifier
+
+
+def jitter(
+    images: Tensor, shift: float = 0, zoom: float = 0, degrees: float = 0, flip: float = 0, colour: float = 0
+) -> Tensor:
+    """Move, scale, turn, mirror and tint each image by its own random amounts, up to those given."""
+    x, y, scale, angle, mirror, light, contrast, saturation = torch.rand(8, len(images), device=images.device) * 2 - 1
+    if shift or zoom or degrees or flip:
+        scale, angle, mirror = 1 + zoom * scale, math.radians(degrees) * angle, 1 - 2 * (mirror < 2 * flip - 1)
+        cos, sin = scale * angle.cos(), scale * angle.sin()
+        affine = torch.stack([cos * mirror, -sin, 2 * shift * x, sin * mirror, cos, 2 * shift * y], 1).view(-1, 2, 3)
+        grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+        # Resampling between pixels blurs, so pure shifts move by whole ones.
+        images = F.grid_sample(images, grid, "bilinear" if zoom or degrees else "nearest", "reflection", False)
+    if colour:
+        for axes, amount in (((1,), saturation), ((1, 2, 3), contrast)):
+            images = images.mean(axes, keepdim=True).lerp(images, 1 + colour * amount.view(-1, 1, 1, 1))
+        images = (images * (1 + colour * light.view(-1, 1, 1, 1))).clamp(0, 1)
+    return images
+
+
+def mix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Mixup or cutmix, with equal chance, of each image with its neighbour in the batch."""
+    share, cut, x, y = torch.rand(4).tolist()
+    others = images.roll(1, 0)
+    if cut < 0.5:
+        return images.lerp(others, share), targets.lerp(targets.roll(1, 0), share)
+    height, width = (round(side * math.sqrt(share)) for side in images.shape[2:])
+    top, left = round(y * (images.shape[2] - height)), round(x * (images.shape[3] - width))
+    images = images.clone()
+    images[..., top : top + height, left : left + width] = others[..., top : top + height, left : left + width]
+    return images, targets.lerp(targets.roll(1, 0), height * width / images[0, 0].numel())
+
+
+@MODELS.register_module()
+class TimmClassifier(BaseModel):
+    """Trains with cross entropy, and predicts each image's five best classes.
+
+    Args:
+        name: For ``timm.create_model``, like ``options``.
+        augment: The arguments of ``jitter``.
+        mixing: The share of batches with mixup or cutmix.
+    """
+
+    PREFIX = "network.net."  # checkpoints leave it out, so that timm opens them
+
+    def __init__(
+        self,
+        name: str,
+        num_classes: int,
+        options: Mapping | None = None,
+        augment: Mapping | None = None,
+        mixing: float = 0.0,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(data_preprocessor=dict(type="BaseDataPreprocessor", non_blocking=True))
+        options = dict(options or {})
+        try:
+            net = timm.create_model(name, num_classes=num_classes, **options)
+        except (RuntimeError, TypeError) as error:
+            raise UserError(f"timm cannot build {name!r} with the options {options}: {error}") from None
+        self.network = Normalized(net, options.get("in_chans", 3))
+        self.num_classes, self.augment = num_classes, dict(augment or {})
+        self.mixing, self.label_smoothing = mixing, label_smoothing
+        self.replay: GraphReplay | None = None
+
+    def use_cuda_graphs(self) -> None:
+        if isinstance(self.network.net, StagedClassifier) and not self.network.net.grad_checkpointing:
+            self.replay = GraphReplay(self.network)
+
+    def init_weights(self) -> None:
+        """timm has initialised them."""
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None, mode: str = "tensor") -> Any:
+        images = inputs / 255
+        if mode != "loss" or labels is None:
+            logits = self.network(images)
+            return logits if mode == "tensor" else list(logits.argsort(1, descending=True)[:, :5].cpu().numpy())
+        with torch.autocast(images.device.type, enabled=False):
+            images = jitter(images, **self.augment)
+        targets = (labels[:, None] == torch.arange(self.num_classes, device=labels.device)).float()
+        if torch.rand(()) < self.mixing:
+            images, targets = mix(images, targets)
+        logits = (self.replay or self.network)(images).float()
+        return {"loss": F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)}

@@ -1,0 +1,34 @@
+"""Maps of the image plane, as 3×3 matrices that compose with ``@``. A pixel's corners have whole coordinates."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def scaling(scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> np.ndarray:
+    """``point * scale + shift``, each a number or (x, y)."""
+    matrix = np.eye(3)
+    matrix[[0, 1], [0, 1]], matrix[:2, 2] = scale, shift
+    return matrix
+
+
+def turning(degrees: float) -> np.ndarray:
+    """Counter-clockwise on screen, about the origin."""
+    cos, sin = (round(function(math.radians(degrees)), 15) for function in (math.cos, math.sin))
+    return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+
+
+def turning_image(degrees: int, width: int, height: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """The map that turns an image about its centre, and the new size: only an odd quarter turn changes that."""
+    size = (height, width) if degrees % 180 == 90 else (width, height)
+    return scaling(1, np.divide(size, 2)) @ turning(degrees) @ scaling(1, (-width / 2, -height / 2)), size
+
+
+def map_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
+
+
+def for_opencv(matrix: np.ndarray) -> np.ndarray:
+    """The 2×3 matrix for ``cv2.warpAffine``, whose whole coordinates are the pixels' centres."""
+    return (scaling(1, -0.5) @ matrix @ scaling(1, 0.5))[:2]

@@ -1,0 +1,68 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import r2mm
+from r2mm.data.images import read_image
+from r2mm.errors import UserError
+from r2mm.evaluation.testing import run_test
+from r2mm.inference import export as exporting
+from r2mm.inference.export import export
+from r2mm.inference.loading import load_network
+
+EXACT = "sbdet_n_exact_bccd"
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    export(trained / "last.pth", path := tmp_path_factory.mktemp("export") / "model.onnx")
+    return path
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_each_runtime_gives_pytorchs_boxes_on_non_square_images(runtime, exported, trained, scenes):
+    image = read_image(scenes / "test/test_0000.jpg")
+    images = [image[:40], image[:40], image[:, :31]]
+    expected = r2mm.Detector(trained / "last.pth", "cpu", min_score=0.002)(images)
+    for ours, theirs in zip(r2mm.Detector(exported, runtime=runtime, min_score=0.002)(images), expected, strict=True):
+        assert len(theirs) >= 3
+        np.testing.assert_allclose(ours.boxes[:3], theirs.boxes[:3], atol=0.02)
+
+
+def test_an_export_describes_itself_and_scores_the_same(exported, trained, scenes, root):
+    metadata = {entry.key: entry.value for entry in onnx.load(exported).metadata_props}
+    assert json.loads(metadata["classes"]) == ["plane", "boat", "star"]
+    assert json.loads(metadata["preprocessing"])["input_size"] == 64
+    assert str(root).encode() not in exported.read_bytes()
+    scores = [
+        run_test(path, data=scenes, work_dir=exported.parent, device="cpu")["AP"]
+        for path in (exported, trained / "last.pth")
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
+def test_the_exact_detector_as_a_program_of_any_size(tmp_path):
+    export(EXACT, tmp_path / "model.pt2")
+    program, network = torch.export.load(tmp_path / "model.pt2").module(), load_network(EXACT)[1]
+    for images in (torch.rand(1, 3, 64, 64), torch.rand(3, 3, 96, 64)):
+        torch.testing.assert_close(program(images), network(images), rtol=1e-3, atol=1e-2)
+    with pytest.raises(UserError, match="can run code"):
+        r2mm.Detector(tmp_path / "model.pt2")
+
+
+def test_a_classifier_in_onnx_and_safetensors(cli, trained_classifier, class_folders):
+    assert cli("export", trained_classifier / "last.pth", "--out", "out", "--format", "onnx", "safetensors")[0] == 0
+    paths = (trained_classifier / "last.pth", "out/last.onnx", "out/last.safetensors")
+    expected, *others = (r2mm.Classifier(path, "cpu")(class_folders / "dark/0.png")[0] for path in paths)
+    for other in others:
+        np.testing.assert_allclose(other.scores, expected.scores, atol=2e-3)
+
+
+def test_an_export_that_disagrees_is_not_written(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "HALF_TOLERANCE", 0)
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        export(trained / "last.pth", tmp_path / "model.safetensors")
+    assert not any(tmp_path.iterdir())
