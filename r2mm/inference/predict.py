@@ -14,7 +14,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from r2mm.data.drawing import draw_boxes
+from r2mm.data.drawing import draw_caption, draw_objects
 from r2mm.data.images import list_images, write_image
 from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
@@ -79,10 +79,10 @@ class Video:
 
 def draw(image: np.ndarray, result: Result, classes: tuple[str, ...]) -> np.ndarray:
     if isinstance(result, Detections):
-        return draw_boxes(image, result.boxes, result.labels, classes, result.scores)
+        return draw_objects(image, result, classes, result.scores)
     zoom = -(-224 // min(image.shape[:2]))  # room for the caption
     image = image.repeat(zoom, 0).repeat(zoom, 1)
-    return draw_boxes(image, [[0, 0, *image.shape[1::-1]]], result.labels[:1], classes, result.scores[:1])
+    return draw_caption(image, f"{classes[result.labels[0]]} {result.scores[0]:.2f}", int(result.labels[0]))
 
 
 def _record(result: Result, classes: tuple[str, ...]) -> dict[str, Any]:

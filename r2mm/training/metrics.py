@@ -8,7 +8,7 @@ from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 from mmengine.logging import print_log
 
-from r2mm.data.drawing import contact_sheet, draw_boxes
+from r2mm.data.drawing import contact_sheet, draw_objects
 from r2mm.data.images import read_image, write_image
 from r2mm.data.resizing import letterbox
 from r2mm.evaluation.scoring import detection_scores, top_k_scores
@@ -46,9 +46,10 @@ class DetectionMetric(GatheredMetric):
             one = one[one.scores > 0.25]
             image = read_image(sample.path, self.dataset.intensity)
             image, placement = letterbox(image, CELL / max(image.shape[:2]))
-            pictures.append(draw_boxes(image, placement.place(one.boxes), one.labels, classes, one.scores))
+            placed = Detections(UprightBoxes(placement.place(one.boxes)), one.labels, one.scores)
+            pictures.append(draw_objects(image, placed, classes, one.scores))
         write_image(self.work_dir / "predictions.jpg", contact_sheet(pictures, cell=CELL))
-        scores = detection_scores(samples, found, classes, self.dataset.layout == "voc")
+        scores = detection_scores(samples, found, classes, self.dataset.layout)
         per_class = (f"{printable(name)} {ap:.3f}" for name, ap in scores["AP_per_class"].items() if ap is not None)
         print_log(f"AP per class, on {len(results)} images: {', '.join(per_class)}", "current")
         return {key: scores[key] for key in ("AP", "AP50", "AP75", "AP50_VOC07") if key in scores}

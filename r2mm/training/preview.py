@@ -9,7 +9,7 @@ from mmdet.registry import DATASETS
 from mmengine import DefaultScope
 
 from r2mm.data.classification import ClassifiedImages
-from r2mm.data.drawing import contact_sheet, draw_boxes
+from r2mm.data.drawing import contact_sheet, draw_caption, draw_objects
 from r2mm.data.images import as_rgb, measure_intensity, read_image, write_image
 from r2mm.data.resizing import center_crop, letterbox
 from r2mm.data.samples import LabelledImages
@@ -17,6 +17,8 @@ from r2mm.errors import UserError
 from r2mm.folders import new_folder
 from r2mm.openmmlab.classifier import jitter
 from r2mm.openmmlab.configs import load_config
+from r2mm.structures.boxes import UprightBoxes
+from r2mm.structures.instances import Instances
 
 COUNT, CELL = 12, 400
 Pictures = list[np.ndarray]
@@ -27,7 +29,8 @@ def _detection_samples(data: LabelledImages, samples: list, chosen: np.ndarray) 
     plain = []
     for sample in (samples[index] for index in chosen):
         image, placement = letterbox(read_image(sample.path, intensity), CELL / max(sample.width, sample.height))
-        plain.append(draw_boxes(image, placement.place(sample.boxes), sample.labels, data.classes))
+        placed = Instances(UprightBoxes(placement.place(sample.boxes)), sample.labels)
+        plain.append(draw_objects(image, placed, data.classes))
     mosaic, *others = load_config("sbdet_n").train_dataloader.dataset.pipeline[:-1]
     pipeline = [{**mosaic, "size": CELL, "close_last": 0}, *others]
     with DefaultScope.overwrite_default_scope("mmdet"):
@@ -36,7 +39,10 @@ def _detection_samples(data: LabelledImages, samples: list, chosen: np.ndarray) 
         )
     dataset.data_list, dataset._fully_initialized = [samples[index] for index in chosen], True
     items = (dataset[index] for index in range(len(chosen)))
-    return plain, [draw_boxes(x["img"][..., ::-1], x["gt_bboxes"], x["gt_bboxes_labels"], data.classes) for x in items]
+    return plain, [
+        draw_objects(x["img"][..., ::-1], Instances(UprightBoxes(x["gt_bboxes"]), x["gt_bboxes_labels"]), data.classes)
+        for x in items
+    ]
 
 
 def _classified_samples(data: ClassifiedImages, split: Any, chosen: np.ndarray) -> tuple[Pictures, Pictures]:
@@ -48,7 +54,7 @@ def _classified_samples(data: ClassifiedImages, split: Any, chosen: np.ndarray) 
 
     def captioned(pictures: Any) -> Pictures:
         pairs = zip(pictures, split.labels[chosen], strict=True)
-        return [draw_boxes(picture, [[0, 0, CELL, CELL]], [label], data.classes) for picture, label in pairs]
+        return [draw_caption(picture, data.classes[label], label) for picture, label in pairs]
 
     return captioned(images), captioned(varied)
 

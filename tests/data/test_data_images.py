@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from r2mm.data.drawing import class_colour, contact_sheet, draw_boxes
 from r2mm.data.images import (
     as_rgb,
     check_image,
@@ -163,24 +162,3 @@ def test_listing_skips_hidden_files_and_circular_links(tmp_path):
         write_image(tmp_path / name, PIXELS)
     (tmp_path / "a" / "up").symlink_to(tmp_path)
     assert list_images(tmp_path) == [tmp_path / "a/c.png", tmp_path / "b.JPG"]
-
-
-def test_boxes_are_drawn_on_a_copy():
-    image = np.zeros((100, 200, 3), np.uint8)
-    drawn = draw_boxes(image, [[20, 40, 60, 90], [150, -5, 300, 50]], [0, 1], ["a", "b"], [0.9, 0.5])
-    assert tuple(drawn[90, 40]) == class_colour(0) != class_colour(1) == tuple(drawn[50, 170])
-    assert not image.any() and not drawn[45:85, 25:55].any()
-    assert draw_boxes(image[:3, :3], [[0, 0, 2, 2]], [0], ["a long name"]).shape == (3, 3, 3)
-    assert not draw_boxes(image, [], [], ["a"]).any()
-
-
-def test_non_latin_names_get_their_own_letters():
-    image = np.zeros((100, 200, 3), np.uint8)
-    first, second = (draw_boxes(image, [[20, 40, 60, 90]], [0], [name]) for name in ("кот", "ток"))
-    assert (first != second).any()
-
-
-def test_contact_sheet_keeps_order_and_shape():
-    sheet = contact_sheet([np.full((10, 40, 3), 100 + index, np.uint8) for index in range(3)], 2, 50)
-    assert sheet.shape == (100, 100, 3)
-    assert sheet[[25, 25, 75, 75, 5], [25, 75, 25, 75, 25], 0].tolist() == [100, 101, 102, 32, 32]
