@@ -44,17 +44,17 @@ def count_same(upright: Detections, turned: Detections, quarters: int, width: in
     return same, total
 
 
-def evaluate_detector(detector: Detector, samples: list[Sample], voc: bool, rotations: bool) -> dict[str, Any]:
+def evaluate_detector(detector: Detector, samples: list[Sample], layout: str, rotations: bool) -> dict[str, Any]:
     detector.min_score, _, configured = nms_settings(detector.card.model.get("test_cfg"))
     # Each tile has the limit to itself, and the run has set that from its tiles.
     detector.limit = configured if detector.card.tile_scale else max(configured, detection_limits(samples)[1])
     paths = [sample.path for sample in samples]
     upright = _predict(detector, paths, 0)
-    metrics = detection_scores(samples, upright, detector.classes, voc)
+    metrics = detection_scores(samples, upright, detector.classes, layout)
     metrics["detections_kept"] = detector.limit
     for degrees in ANGLES if rotations else ():
         found = _predict(detector, paths, degrees) if degrees else upright
-        scores = detection_scores([turn_sample(s, degrees) for s in samples], found, detector.classes, voc=False)
+        scores = detection_scores([turn_sample(s, degrees) for s in samples], found, detector.classes, layout="")
         entry = metrics.setdefault("rotations", {})[str(degrees)] = {key: scores[key] for key in ("AP", "AP50")}
         if degrees % 90 == 0:
             pairs = zip(upright, found, samples, strict=True)

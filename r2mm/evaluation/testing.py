@@ -78,7 +78,7 @@ def run_test(
         if not len(chosen):
             raise UserError(f"the {split} split of {root} has no images")
         if isinstance(predictor, Detector):
-            metrics = evaluate_detector(predictor, chosen, labelled.layout == "voc", rotations)
+            metrics = evaluate_detector(predictor, chosen, labelled.layout, rotations)
         else:
             metrics = evaluate_classifier(predictor, chosen, rotations)
         metrics = {"data": str(root), "split": split, "images": len(chosen), **metrics}

@@ -1,11 +1,12 @@
 import json
+import multiprocessing
 import xml.etree.ElementTree as ET
 
 import numpy as np
 import pytest
 
 from r2mm.data.samples import Sample
-from r2mm.evaluation.scoring import coco_scores, voc07_score
+from r2mm.evaluation.scoring import coco_scores, detection_scores, voc07_score
 from r2mm.inference.detections import Detections
 from r2mm.structures.boxes import UprightBoxes
 
@@ -73,3 +74,23 @@ def test_a_dense_image_is_not_cut_at_a_hundred_boxes():
     boxes = np.arange(300)[:, None] * [10, 0, 10, 0] + [0, 0, 8, 8]
     scores = coco_scores([Sample.of("/", 3000, 9, boxes, [0] * 300)], [found(boxes)], ["a"])
     assert scores["AP"] == pytest.approx(1) and scores["detections_scored"] == 500
+
+
+def test_each_layout_adds_its_own_figure_and_dota_needs_more_than_half():
+    sample, half = Sample.of("/", 99, 99, [[0, 0, 19, 19]], [0]), found([0, 0, 19, 9])
+    scores = {layout: detection_scores([sample], [half], ["a"], layout) for layout in ("voc", "dota", "yolo")}
+    assert scores["voc"]["AP50_VOC07"] == 1 and scores["dota"]["AP50_DOTA"] == 0
+    assert scores["voc"].keys() - scores["yolo"].keys() == {"AP50_VOC07"}
+    assert scores["dota"].keys() - scores["yolo"].keys() == {"AP50_DOTA"}
+
+
+def half_found_ap():
+    sample = Sample.of("/", 99, 99, [[0, 0, 20, 20], [50, 50, 70, 70]], [0, 0])
+    return coco_scores([sample] * 50, [found([0, 0, 20, 20])] * 50, ["a"])["AP"]
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_forked_child_scores_after_its_parent_has():
+    assert half_found_ap() == pytest.approx(51 / 101)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(half_found_ap).get(60) == pytest.approx(51 / 101)
