@@ -1,143 +1,190 @@
-"""Predict on a file, a folder or a video, and write JSON, counts and pictures as the results come."""
+"""Predict on a file, a folder or a video, and write the results as they come."""
 
-import csv
-import json
+import os
+import re
+import signal
 import sys
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import cv2
-import numpy as np
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
-from r2mm.data.drawing import draw_caption, draw_objects
-from r2mm.data.images import list_images, write_image
+from r2mm.data.images import Raster, open_image
 from r2mm.errors import UserError
+from r2mm.folders import new_folder
 from r2mm.inference.detections import Detections
-from r2mm.inference.predictors import Classification, Predictor, ahead
-from r2mm.text import printable, spreadsheet_text
+from r2mm.inference.predictors import Predictor
+from r2mm.inference.sources import Failure, Item, Stills
+from r2mm.inference.videos import VIDEO_SUFFIXES, Video, VideoFile
+from r2mm.inference.writers import FORMATS
+from r2mm.inference.writers.pictures import PICTURES, Pictures
+from r2mm.inference.writers.tables import COUNTS, REPORT, Tables
+from r2mm.text import printable
 
-VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v")
-PICTURES = "drawn"
-Result = Detections | Classification
-
-
-class Stills:
-    """An image or a folder of images, and where their pictures go."""
-
-    def __init__(self, source: Path, pictures: Path) -> None:
-        self.root, self.pictures = source if source.is_dir() else source.parent, pictures
-        found = list_images(source) if source.is_dir() else [source]
-        # The pictures of this prediction, or of an earlier one, are no inputs.
-        drawn = [pictures, *(report.parent / PICTURES for report in source.rglob("predictions.json"))]
-        drawn = [folder.resolve() for folder in drawn]
-        self.paths = [path for path in found if not any(map(path.resolve().is_relative_to, drawn))]
-        if not self.paths:
-            raise UserError(f"{source} holds no images" + (f" outside {pictures}" if found else ""))
-        self.length = len(self.paths)
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return ((path.relative_to(self.root).as_posix(), path) for path in self.paths)
-
-    def save(self, name: str, picture: np.ndarray) -> None:
-        suffix = ".png" if max(picture.shape) > 65_000 else ".jpg"  # JPEG's limit
-        # Another suffix stays in the name, so that a.png and a.jpg don't collide.
-        write_image(self.pictures / f"{name.removesuffix(suffix)}{suffix}", picture)
-
-    def close(self) -> None: ...
+_MOST_NAMED = 20  # of one kind of file that is not read
 
 
-class Video:
-    """A video's frames, and the video that their pictures make."""
+class Summary(NamedTuple):
+    """``done`` counts images, planes and frames. ``failed`` counts errors of reading or writing, all printed."""
 
-    def __init__(self, source: Path, pictures: Path) -> None:
-        self.reader, self.writer = cv2.VideoCapture(str(source)), cv2.VideoWriter()
-        if not self.reader.isOpened():
-            raise UserError(f"{source}: not a readable video")
-        self.target = pictures / f"{source.stem}.drawn.mp4"
-        self.length = int(self.reader.get(cv2.CAP_PROP_FRAME_COUNT))
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        while (frame := self.reader.read()[1]) is not None:
-            yield f"frame {self.reader.get(cv2.CAP_PROP_POS_FRAMES) - 1:.0f}", cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-
-    def save(self, name: str, picture: np.ndarray) -> None:
-        if not self.writer.isOpened():
-            self.target.parent.mkdir(exist_ok=True)
-            rate = self.reader.get(cv2.CAP_PROP_FPS) or 25
-            self.writer.open(str(self.target), cv2.VideoWriter.fourcc(*"mp4v"), rate, picture.shape[1::-1])
-        self.writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
-
-    def close(self) -> None:
-        self.reader.release()
-        self.writer.release()
+    folder: Path
+    done: int
+    failed: int
 
 
-def draw(image: np.ndarray, result: Result, classes: tuple[str, ...]) -> np.ndarray:
-    if isinstance(result, Detections):
-        return draw_objects(image, result, classes, result.scores)
-    zoom = -(-224 // min(image.shape[:2]))  # room for the caption
-    image = image.repeat(zoom, 0).repeat(zoom, 1)
-    return draw_caption(image, f"{classes[result.labels[0]]} {result.scores[0]:.2f}", int(result.labels[0]))
+def predict_to_folder(
+    predictor: Predictor,
+    source: Path,
+    out: Path | None,
+    pictures: bool = True,
+    formats: Sequence[str] = (),
+    projection: str | None = None,
+) -> Summary:
+    """Write ``predictions.json``, ``counts.csv``, ``drawn/`` and a folder for each format.
+
+    Args:
+        out: By default a new folder, ``predictions``.
+        projection: ``"max"`` or ``"mean"`` makes one image of each stack. By default each plane is one.
+    """
+    _check_request(predictor, out, formats, projection)
+    inputs = _open_inputs(source, projection)
+    folder, classes = out or new_folder(Path("predictions")), predictor.classes
+    folder.mkdir(parents=True, exist_ok=True)
+    done, failed, reasons = 0, 0, _Reasons()
+    try:
+        with ExitStack() as stack:
+            tables = Tables(folder, classes)
+            writers = [stack.enter_context(closing(FORMATS[name](folder / name, classes))) for name in {*formats}]
+            film = folder / PICTURES / f"{source.stem}.drawn.mp4"
+            video = VideoFile(film, inputs.rate) if isinstance(inputs, Video) else None
+            drawn = stack.enter_context(closing(Pictures(folder / PICTURES, classes, video)))
+            for item, result in stack.enter_context(closing(_with_progress(predictor, inputs))):
+                if isinstance(result, UserError):
+                    failed += 1
+                    _say(f"skipped {result}" if item.name in str(result) or video else f"skipped {item.name}: {result}")
+                    tables.add_error(item, result)
+                    continue
+                assert isinstance(item, Item)
+                reasons.tell(item, result)
+                with _uninterrupted():
+                    for writer in writers:
+                        try:
+                            writer.add(item, result)
+                        except UserError as error:
+                            failed += 1
+                            _say(f"left out of {writer.folder}: {error}")
+                    tables.add(item, result)
+                    done += 1
+                if pictures:
+                    drawn.add(item, predictor.view(item.raster), result)
+    except OSError as error:
+        failed += 1
+        _say(f"error: stopped, as {error.filename or folder} cannot be written: {error.strerror or error}")
+    return Summary(folder, done, failed)
 
 
-def _record(result: Result, classes: tuple[str, ...]) -> dict[str, Any]:
-    scores = result.scores.astype(float).round(5).tolist()
-    entries = [
-        {"class": classes[i], "label": i, "score": s} for i, s in zip(result.labels.tolist(), scores, strict=True)
-    ]
-    if isinstance(result, Classification):
-        return {"top5": entries[:5]}
-    boxes = result.boxes.astype(float).round(2).tolist()
-    return {"detections": [{**entry, "box": box} for entry, box in zip(entries, boxes, strict=True)]}
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
-def _results(predictor: Predictor, inputs: Stills | Video, pictures: bool) -> Iterator[tuple[str, Any]]:
-    waiting: deque[tuple[str, Any]] = deque()
-
-    def sources() -> Iterator[Any]:
-        for name, image in inputs:
-            waiting.append((name, image))
-            yield image
-
-    def saved(item: tuple[str, Any, Any]) -> tuple[str, Any]:
-        name, image, result = item
-        if pictures and not isinstance(result, UserError):
-            inputs.save(name, draw(predictor.read(image), result, predictor.classes))
-        return name, result
-
-    one_at_a_time = isinstance(inputs, Video) or predictor.card.tile_scale
-    items = ((*waiting.popleft(), result) for result in predictor.stream(sources()))
-    return ahead(saved, items, 0 if one_at_a_time else predictor.batch_size)
+def _check_request(predictor: Predictor, out: Path | None, formats: Sequence[str], projection: str | None) -> None:
+    if unknown := [name for name in formats if name not in FORMATS]:
+        raise UserError(f"there is no format {unknown[0]!r}: choose among {', '.join(FORMATS)}")
+    if formats and predictor.card.task != "detect":
+        raise UserError(f"the format {formats[0]} holds boxes, which a classifier does not give")
+    if projection not in (None, "max", "mean"):
+        raise UserError(f"a projection is max or mean, not {projection!r}")
+    if out and out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file, but the results need a folder")
+    if out and (taken := [name for name in (REPORT, COUNTS, PICTURES, *formats) if os.path.lexists(out / name)]):
+        raise UserError(f"{out} already holds {taken[0]}, and earlier results are never replaced: choose another --out")
 
 
-def predict_to_folder(predictor: Predictor, source: Path, out: Path, pictures: bool = True) -> tuple[int, int]:
-    """Write ``predictions.json``, ``counts.csv`` and ``drawn/``. Gives the numbers done and unreadable."""
-    inputs = (Video if source.suffix.lower() in VIDEO_SUFFIXES else Stills)(source, out / PICTURES)
-    classes, done, failed = predictor.classes, 0, 0
-    out.mkdir(parents=True, exist_ok=True)
-    with closing(inputs), ExitStack() as files:
-        report = files.enter_context((out / "predictions.json").open("w", encoding="utf-8", errors="replace"))
-        report.write("[")
-        files.callback(report.write, "\n]\n")  # valid JSON, even after Ctrl-C
-        sheet = (out / "counts.csv").open("w", encoding="utf-8", errors="replace", newline="")
-        counts = csv.writer(files.enter_context(sheet))
-        counts.writerow(["image", *map(spreadsheet_text, classes)])
-        console, results = Console(stderr=True), _results(predictor, inputs, pictures)
-        for name, result in track(
-            results, "Predicting", inputs.length, console=console, disable=not console.is_terminal
-        ):
-            report.write(",\n" if done + failed else "\n")
-            if isinstance(result, UserError):
-                print(f"skipped {printable(result)}", file=sys.stderr)
-                record, failed = {"error": str(result)}, failed + 1
-            else:
-                counted = result.labels if isinstance(result, Detections) else result.labels[:1]
-                counts.writerow([spreadsheet_text(name), *np.bincount(counted, minlength=len(classes))])
-                record, done = _record(result, classes), done + 1
-            report.write(json.dumps({"image": name, **record}, ensure_ascii=False))
-    return done, failed
+def _open_inputs(source: Path, projection: str | None) -> Stills | Video:
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder")
+    if source.is_file() and source.suffix.lower() in VIDEO_SUFFIXES:
+        if projection:
+            raise UserError(f"{source} is a video, and a projection is only made of a stack")
+        return Video(source)
+    if not source.is_dir():
+        open_image(source)
+    stills = Stills(source, projection, REPORT, (PICTURES, *FORMATS))
+    _name_unread(stills.unread)
+    if not stills.length:
+        raise UserError(f"{source} holds no images to predict on")
+    return stills
+
+
+def _name_unread(paths: Iterable[Path]) -> None:
+    by_suffix = defaultdict(list)
+    for path in paths:
+        by_suffix[path.suffix.lower()].append(str(path))
+    for suffix, names in by_suffix.items():
+        why = "a video is predicted on its own" if suffix in VIDEO_SUFFIXES else "r2mm does not read such files"
+        more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        _say(f"left out, as {why}: {', '.join(names[:_MOST_NAMED])}{more}")
+
+
+def _results(predictor: Predictor, inputs: Iterable[Item | Failure]) -> Iterator[tuple[Item | Failure, Any]]:
+    """Each input with its result or its error, in order."""
+    waiting: deque[Item | Failure] = deque()
+
+    def rasters() -> Iterator[Raster]:
+        for item in inputs:
+            waiting.append(item)
+            if isinstance(item, Item):
+                yield item.raster
+
+    def failures() -> Iterator[tuple[Failure, UserError]]:
+        while waiting and isinstance(failure := waiting[0], Failure):
+            yield waiting.popleft(), failure.error  # type: ignore[misc]
+
+    for result in predictor.stream(rasters()):
+        yield from failures()
+        yield waiting.popleft(), result
+    yield from failures()
+
+
+def _with_progress(predictor: Predictor, inputs: Stills | Video) -> Any:
+    console, earlier = Console(stderr=True), predictor.progress
+    with Progress(console=console, disable=not console.is_terminal) as bars:
+        images, tiles = bars.add_task("Predicting", total=inputs.length or None), bars.add_task("Tiles", visible=False)
+        predictor.progress = lambda done, total: bars.update(tiles, completed=done, total=total, visible=done < total)
+        try:
+            for pair in _results(predictor, inputs):
+                yield pair
+                bars.update(images, advance=1, total=inputs.length or None)  # each stack adds to the total
+        finally:
+            predictor.progress = earlier
+
+
+class _Reasons(Counter):
+    """Why images were scaled. Reasons that differ only in their numbers are told twice at most."""
+
+    def tell(self, item: Item, result: object) -> None:
+        if isinstance(result, Detections) and result.scale_reason:
+            self[kind := re.sub(r"\d[\d.,]*", "", result.scale_reason)] += 1
+            if self[kind] <= 2:
+                _say(f"{item.name}: {result.scale_reason}" + (f" (any more are in {REPORT})" * (self[kind] == 2)))
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the end, so that an image is in all the files or in none."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed = []
+    handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
