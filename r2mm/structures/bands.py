@@ -1,6 +1,10 @@
 """Which of an image's bands a model sees, and how their values become the network's 0 to 255."""
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from r2mm.errors import UserError
 
 MAX_BANDS = 16
 GREY = 114  # of padding, and of pixels with no data
@@ -21,3 +25,19 @@ class Bands:
     channels: int = 3
     chosen: tuple[int, ...] | None = None
     intensity: tuple[tuple[float, float], ...] | None = None
+
+
+def parse_bands(bands: str | Sequence[int]) -> tuple[int, ...]:
+    """Band numbers, counted from 1, from text such as "3,2,1" or from a list."""
+    if isinstance(bands, str):
+        parts = re.split(r"\s*,\s*|\s+", bands.strip())
+    else:
+        parts = list(map(str, bands if isinstance(bands, Iterable) else [bands]))
+    if not parts or not all(re.fullmatch("[0-9]{1,6}", part) for part in parts):
+        raise UserError(f"bands must be whole numbers with commas between them, as in 3,2,1, not {bands!r}")
+    numbers = tuple(map(int, parts))
+    if 0 in numbers:
+        raise UserError(f"bands are counted from 1, so there is no band 0 (in {bands!r})")
+    if len(numbers) > MAX_BANDS:
+        raise UserError(f"{len(numbers)} bands are chosen, and a model takes up to {MAX_BANDS}")
+    return numbers

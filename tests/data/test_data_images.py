@@ -7,18 +7,24 @@ import pytest
 from PIL import Image, ImageOps
 
 from r2mm.data.images import (
-    as_rgb,
+    View,
     check_image,
     list_images,
-    measure_intensity,
-    read_header,
+    measure_bands,
+    open_image,
+    picture,
     read_image,
     write_image,
 )
 from r2mm.errors import UserError
+from r2mm.structures.bands import Bands
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 RAMP = np.linspace(0, 4095, 64 * 64).round().astype(np.uint16).reshape(64, 64)
+
+
+def seen(source, bands):
+    return picture(View(open_image(source), bands).read())
 
 
 def write_tiff(path, bands, photometric, extra_samples=(), planar=False):
@@ -55,7 +61,7 @@ def test_exif_orientation_is_applied_as_viewers_do(tmp_path, kind, orientation):
     Image.fromarray(PIXELS).save(path, kind, exif=exif, lossless=True)
     with path.open("rb") as file:
         expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
-    image, header = read_image(path), read_header(path)
+    image, header = read_image(path), open_image(path)
     np.testing.assert_allclose(image.astype(int), expected, atol=3)
     assert image.flags.c_contiguous and (header.height, header.width) == expected.shape[:2]
 
@@ -71,7 +77,7 @@ def test_every_mode_becomes_rgb(tmp_path, mode, kind):
     Image.fromarray(PIXELS).convert(mode).save(tmp_path / "a.png", kind)
     with Image.open(tmp_path / "a.png") as image:
         expected = np.asarray(image.convert("RGB"))
-        np.testing.assert_array_equal(as_rgb(image), expected)
+        np.testing.assert_array_equal(read_image(image), expected)
     np.testing.assert_allclose(read_image(tmp_path / "a.png").astype(int), expected, atol=3)
 
 
@@ -81,28 +87,28 @@ def test_12_bit_data_is_bright_with_one_scale_for_the_set(tmp_path, suffix):
     cv2.imwrite(str(bright), RAMP)
     cv2.imwrite(str(dim), np.dstack([RAMP * 0, RAMP // 4, RAMP // 2]))
     write_image(plain, PIXELS)
-    intensity = measure_intensity([bright, dim, plain])
-    assert intensity == pytest.approx((0, 4095), abs=15)
-    assert intensity == measure_intensity([plain, dim, bright])
-    assert read_image(bright, intensity).mean() == pytest.approx(128, abs=1)
-    assert read_image(dim, intensity)[-1, -1].tolist() == [128, 64, 0]
-    np.testing.assert_array_equal(read_image(plain, intensity), PIXELS)
-    np.testing.assert_array_equal(read_image(bright, intensity), as_rgb(RAMP, intensity))
+    bands = measure_bands([bright, dim, plain])
+    assert len(set(bands.intensity)) == 1 and bands.intensity[0] == pytest.approx((0, 4095), abs=15)
+    assert bands == measure_bands([plain, dim, bright])
+    assert seen(bright, bands).mean() == pytest.approx(128, abs=1)
+    assert seen(dim, bands)[-1, -1].tolist() == [128, 64, 0]
+    np.testing.assert_array_equal(seen(plain, bands), PIXELS)
+    np.testing.assert_array_equal(seen(bright, bands), seen(RAMP, bands))
     assert read_image(bright)[-1, -1].tolist() == [255] * 3
-    assert measure_intensity([plain]) is None
+    assert measure_bands([plain]).intensity is None
 
 
 def test_big_endian_tiff_as_imagej_writes_it(tmp_path):
     Image.fromarray(RAMP.astype(">u2")).save(tmp_path / "a.tif")
-    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), as_rgb(RAMP, (0, 4095)))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), seen(RAMP, Bands(intensity=((0, 4095),) * 3)))
 
 
 def test_float_tiff_with_gaps(tmp_path):
     values = np.dstack([RAMP / 4095] * 3).astype(np.float32)
     values[0, 0] = np.nan
     cv2.imwrite(str(tmp_path / "a.tif"), values, [cv2.IMWRITE_TIFF_COMPRESSION, 1])
-    assert measure_intensity([tmp_path / "a.tif"]) == pytest.approx((0, 1), abs=0.01)
-    assert read_image(tmp_path / "a.tif")[[0, 32, 63], [0, 0, 63], 0].tolist() == [0, 128, 255]
+    assert measure_bands([tmp_path / "a.tif"]).intensity[0] == pytest.approx((0, 1), abs=0.01)
+    assert read_image(tmp_path / "a.tif")[[0, 32, 63], [0, 0, 63], 0].tolist() == [114, 128, 255]
 
 
 @pytest.mark.parametrize("planar", [False, True])
@@ -112,11 +118,11 @@ def test_deep_colour_tiff_in_either_order_of_bands(tmp_path, planar):
 
 
 def test_arrays_in_memory():
-    np.testing.assert_array_equal(as_rgb(np.dstack([PIXELS, PIXELS[..., 0]])), PIXELS)
-    np.testing.assert_array_equal(as_rgb(PIXELS / 255), PIXELS)
-    np.testing.assert_array_equal(as_rgb(PIXELS[..., :1]), PIXELS[..., [0, 0, 0]])
+    np.testing.assert_array_equal(read_image(np.dstack([PIXELS, PIXELS[..., 0]])), PIXELS)
+    np.testing.assert_array_equal(read_image(PIXELS / 255), PIXELS)
+    np.testing.assert_array_equal(read_image(PIXELS[..., :1]), PIXELS[..., [0, 0, 0]])
     with pytest.raises(UserError, match=r"\(3, 24, 40\)"):
-        as_rgb(PIXELS.transpose(2, 0, 1))
+        read_image(PIXELS.transpose(2, 0, 1))
 
 
 def test_stacks_and_extra_bands_are_named(tmp_path):
@@ -124,10 +130,10 @@ def test_stacks_and_extra_bands_are_named(tmp_path):
     page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
     with pytest.raises(UserError, match=r"stack\.tif: a stack"):
         read_image(tmp_path / "stack.tif")
-    with pytest.raises(UserError, match=r"nir\.tif: 4 bands"):
-        read_image(write_tiff(tmp_path / "nir.tif", np.stack([RAMP] * 4), 2, [0]))
-    with pytest.raises(UserError, match=r"many\.tif: 6 bands"):
-        read_image(write_tiff(tmp_path / "many.tif", np.stack([RAMP] * 6), 1, [0] * 5))
+    with pytest.raises(UserError, match=r"nir\.tif has 4 bands"):
+        seen(write_tiff(tmp_path / "nir.tif", np.stack([RAMP] * 4), 2, [0]), Bands())
+    with pytest.raises(UserError, match=r"many\.tif has 6 bands"):
+        seen(write_tiff(tmp_path / "many.tif", np.stack([RAMP] * 6), 1, [0] * 5), Bands())
     page.save(tmp_path / "pyramid.tif", save_all=True, append_images=[Image.fromarray(RAMP[::2, ::2])])
     assert read_image(tmp_path / "pyramid.tif").shape == (64, 64, 3)
 
@@ -152,7 +158,7 @@ def test_the_pixel_limit_comes_from_the_header(tmp_path):
         (tmp_path / "a.png").write_bytes(data[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + data[33:])
         return tmp_path / "a.png"
 
-    assert read_header(claim(30_000)).width == 30_000
+    assert open_image(claim(30_000)).width == 30_000
     with pytest.raises(UserError, match="40000 × 40000 is over the limit"):
         read_image(claim(40_000))
 

@@ -1,0 +1,86 @@
+"""Where an image lies on the map. rasterio and pyproj are imported only for images that lie on one."""
+
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from r2mm.data.images.raster import blamed_on
+from r2mm.errors import UserError
+
+LONLAT = "OGC:CRS84"
+
+
+@dataclass(frozen=True)
+class Georeference:
+    """Points are (..., 2) arrays, x or longitude first. Pixel (0, 0) is the outer corner of the first pixel.
+
+    Attributes:
+        transform: (a, b, c, d, e, f), where a pixel (x, y) lies at (ax + by + c, dx + ey + f) on the map.
+        crs: The map's coordinate system as WKT, or None if the file names none that lies on the Earth.
+    """
+
+    transform: tuple[float, ...]
+    crs: str | None
+
+    def to_lonlat(self, points: Any) -> np.ndarray:
+        """With no `crs`, the map's own coordinates, which is where a GIS puts such an image."""
+        matrix = np.reshape(self.transform, (2, 3))
+        return _convert(np.asarray(points, float) @ matrix[:, :2].T + matrix[:, 2], self.crs, LONLAT)
+
+    def to_pixels(self, points: Any, crs: str | None = None) -> np.ndarray:
+        """From the system `crs`, such as "EPSG:32616" or `LONLAT`. By default from the image's own."""
+        matrix = np.reshape(self.transform, (2, 3))
+        return (_convert(np.asarray(points, float), crs, self.crs) - matrix[:, 2]) @ np.linalg.inv(matrix[:, :2]).T
+
+    def pixel_size(self, width: int, height: int) -> float | None:
+        """Metres on the ground at the centre. A map's own units may be feet, degrees or Mercator's stretched metres."""
+        if self.crs is None:
+            return None
+        from pyproj import Geod
+
+        square = self.to_lonlat(np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) + np.array([width, height]) / 2)
+        area = abs(Geod(ellps="WGS84").polygon_area_perimeter(*square.T)[0])
+        return area**0.5 if area > 0 else None
+
+
+def _convert(points: np.ndarray, source: str | None, target: str | None) -> np.ndarray:
+    if source is None or target is None:
+        return points
+    return np.stack(_transformer(source, target).transform(points[..., 0], points[..., 1]), -1)
+
+
+@lru_cache(maxsize=16)
+def _transformer(source: str, target: str) -> Any:
+    import pyproj
+
+    try:
+        return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    except pyproj.exceptions.ProjError:
+        raise UserError(f"cannot convert coordinates from {source[:60]!r} to {target[:60]!r}") from None
+
+
+def has_sidecar(path: str) -> bool:
+    """Whether GDAL would find a place for the image in a file beside it."""
+    image = Path(path)
+    world = (".wld", f"{image.suffix}w", f"{image.suffix[:2]}{image.suffix[-1:]}w")
+    endings = [f"{image.suffix}.aux.xml", *(case(suffix) for suffix in world for case in (str.lower, str.upper))]
+    return any((image.parent / (image.stem + ending)).exists() for ending in endings)
+
+
+def read_georeference(path: str) -> Georeference | None:
+    import rasterio
+
+    with blamed_on(path, "its map coordinates cannot be read"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with rasterio.open(Path(path).absolute()) as dataset:
+            transform, crs = dataset.transform, dataset.crs
+        if transform.is_identity or transform.is_degenerate:
+            return None
+        if not crs and (beside := Path(path).with_suffix(".prj")).exists():
+            crs = rasterio.CRS.from_wkt(beside.read_text(errors="replace"))
+        is_on_earth = crs and (crs.is_projected or crs.is_geographic)
+        return Georeference(tuple(transform)[:6], crs.to_wkt(version="WKT2_2019") if is_on_earth else None)

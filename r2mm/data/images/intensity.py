@@ -1,0 +1,96 @@
+"""Which raw values become the network's 0 and 255. No-data counts for nothing here."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from r2mm.data.images.raster import Raster, Window
+
+Range = tuple[float, float]
+OUTLIERS = 0.0005  # the share of values at each end that may be hot or dead pixels
+_SAMPLE_SIDE = 256
+_PATCH = 32
+
+
+def sample(raster: Raster, grid: int, read: Callable[[Window], np.ndarray] | None = None) -> np.ndarray:
+    """(n, bands) pixels spread over the image. A large scene gives `grid` × `grid` patches, and is not read whole."""
+    read, width, height = read or raster.read, raster.width, raster.height
+    if not raster.is_windowed or width * height <= (grid * 256) ** 2:
+        step = max(int((width * height) ** 0.5) // _SAMPLE_SIDE, 1)
+        parts = [read((0, 0, width, height))[::step, ::step]]
+    else:
+        lefts, tops = (((np.arange(grid) + 0.5) / grid * side).astype(int).tolist() for side in (width, height))
+        parts = [read((x, y, min(x + _PATCH, width), min(y + _PATCH, height))) for y in tops for x in lefts]
+    return np.ma.concatenate([part.reshape(-1, part.shape[2]) for part in parts])
+
+
+def valid(pixels: np.ndarray) -> np.ndarray:
+    """The values that are not no-data, flat."""
+    return pixels.compressed() if isinstance(pixels, np.ma.MaskedArray) else pixels.ravel()
+
+
+def is_mask_like(band: np.ndarray) -> bool:
+    """Whether nearly all of a band is at zero or at its top, as alpha is and a measurement is not."""
+    values = valid(band)
+    return not values.size or bool(np.mean((values == 0) | (values == values.max())) > 0.9)
+
+
+def percentile_range(values: np.ndarray) -> Range:
+    """Of a training set's values."""
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.quantile(values.astype(float), [OUTLIERS, 1 - OUTLIERS]).tolist()
+    if high == low:  # nearly all is background
+        high = float(values.max())
+    return low, high if high > low else low + 1
+
+
+def bit_range(raster: Raster, bands: list[int]) -> Range:
+    """The smallest usual range that holds all but the outliers: 0 to 1, or that of 8, 9, 10... bits.
+
+    Every pixel is counted, so the answer is the same when the image is turned.
+    """
+    keep = int(raster.width * raster.height * len(bands) * OUTLIERS) + len(bands) + 1
+    highest, lowest, count = np.empty(0), np.empty(0), 0
+    for window in raster.blocks():
+        pixels = raster.read(window)
+        values = valid(pixels if len(bands) == raster.bands else pixels[..., bands])
+        count += values.size
+        highest = _largest(highest, values, keep)
+        lowest = _largest(lowest, -values[values < 0].astype(float), keep)
+    skipped = int(count * OUTLIERS) + (len(bands) if count > 100 * len(bands) else 0)
+    high, low = (float(np.sort(end)[-1 - skipped]) if len(end) > skipped else 0.0 for end in (highest, lowest))
+    # Resampling leaves some values of a 0-to-1 image a little over 1.
+    return -low, 1.0 if raster.dtype.kind == "f" and high < 2 else 2.0 ** max(int(high).bit_length(), 8) - 1
+
+
+def _largest(kept: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """The `count` largest of both."""
+    if len(kept) == count:
+        values = values[values > kept.min()]
+    if len(values) > count:
+        values = np.partition(values, -count)[-count:]
+    both = np.concatenate([kept, values])
+    return np.partition(both, -count)[-count:] if len(both) > count else both
+
+
+def is_far_from(values: np.ndarray, expected: Range) -> bool:
+    """Whether values are plainly in other units than a model's, rather than dim or bright."""
+    if not values.size:
+        return False
+    (low, middle, high), top = np.quantile(values.astype(float), [0.001, 0.5, 0.999]), max(map(abs, expected))
+    if values.dtype.kind == "f" and top > 100 and -2 < low < high < 2 and (values % 1).any():
+        return True
+    return bool(middle > 4 * top or (top < 2 and high > 50))
+
+
+def scale(pixels: np.ndarray, ranges: list[Range]) -> np.ndarray:
+    """float32 from 0 to 255, by each band's range."""
+    height, width, bands = pixels.shape
+    exact = np.result_type(pixels.dtype, np.float32)
+    # Whole rows at a time: NumPy is slow to broadcast along a short last axis.
+    low, high = (np.tile(np.array(end, exact), width) for end in zip(*ranges, strict=True))
+    with np.errstate(over="ignore", invalid="ignore"):  # of no-data, which is replaced afterwards
+        rows = pixels.reshape(height, -1) - low
+        rows *= 255 / (high - low)
+    return rows.clip(0, 255, out=rows).astype(np.float32, copy=False).reshape(height, width, bands)

@@ -1,0 +1,120 @@
+"""An image as a model sees it: its bands, from 0 to 255."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from r2mm.data.images.intensity import Range, bit_range, is_far_from, sample, scale, valid
+from r2mm.data.images.memory import ArrayRaster
+from r2mm.data.images.raster import BLOCK_VALUES, Raster, Window
+from r2mm.data.images.shrinking import shrink
+from r2mm.errors import UserError
+from r2mm.structures.bands import GREY, Bands
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class View:
+    """Refuses an image whose bands or values do not suit the model.
+
+    Its pixels are (h, w, bands.channels): uint8 for 8-bit data, or else float32 from 0 to 255. No-data is GREY.
+    They may share memory with the source, so copy them before writing to them.
+    """
+
+    def __init__(self, raster: Raster, bands: Bands) -> None:
+        raster.refuse_stack()
+        self.raster, self.bands, self.width, self.height = raster, bands, raster.width, raster.height
+        self._indices = self._match_bands()
+        self._ranges = None if raster.dtype == np.uint8 else self._match_ranges()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_source"}
+
+    @cached_property
+    def _source(self) -> Raster:
+        raster = self.raster
+        # A small deep image is read for its range anyway.
+        is_small = raster.dtype != np.uint8 and self.width * self.height * raster.bands <= BLOCK_VALUES
+        return raster if raster.is_windowed and not is_small else ArrayRaster(raster.read(), raster.name)
+
+    def read(self, window: Window | None = None) -> np.ndarray:
+        """A window is (left, top, right, bottom), inside the image."""
+        return self._convert(self._take(window))
+
+    def read_if_any(self, window: Window | None = None) -> np.ndarray | None:
+        """None if all of the window is no-data."""
+        pixels = self._take(window)
+        return None if np.ma.getmask(pixels).all() else self._convert(pixels)
+
+    def overview(self, long_side: int) -> np.ndarray:
+        """The whole image, averaged down in bounded memory. One that is small enough stays as it is."""
+        factor = long_side / max(self.width, self.height)
+        if factor >= 1:
+            return self.read()
+        return shrink(self._source, self.read, max(round(self.width * factor), 1), max(round(self.height * factor), 1))
+
+    def _take(self, window: Window | None) -> np.ndarray:
+        pixels = self._source.read(window)
+        if self._indices == list(range(len(self._indices))):
+            return pixels[..., : len(self._indices)]
+        return pixels.take(self._indices, axis=2)
+
+    def _convert(self, raw: np.ndarray) -> np.ndarray:
+        pixels, missing = np.asarray(raw), np.ma.getmask(raw)
+        if self._ranges:
+            pixels = scale(pixels, self._ranges)
+        if missing.any():
+            pixels = np.where(missing, pixels.dtype.type(GREY), pixels)
+        if pixels.shape[2] > self.bands.count:
+            grey = (pixels @ _LUMA)[..., None]
+            pixels = grey.clip(0, 255) if self._ranges else grey.round().astype(np.uint8)
+        if pixels.shape[2] < self.bands.channels:
+            return np.concatenate([pixels] * self.bands.channels, axis=2)
+        return np.ascontiguousarray(pixels)
+
+    def _match_bands(self) -> list[int]:
+        raster, bands = self.raster, self.bands
+        if bands.chosen:
+            indices = chosen_indices(raster, bands.chosen)
+        else:
+            indices = list(range(3 if raster.has_alpha and (bands.count != 4 or self._is_opaque()) else raster.bands))
+        takes_colour = bands.count == 3 and len(set(bands.intensity or ())) <= 1
+        is_colour = len(indices) == 3 and (raster.is_colour or bool(bands.chosen))
+        if len(indices) == bands.count or (len(indices) == 1 and takes_colour) or (is_colour and bands.count == 1):
+            return indices
+        found = f"{count_bands(len(indices))}{' chosen' if bands.chosen else ' and alpha' * raster.has_alpha}"
+        advice = f"; choose {bands.count} with --bands" if raster.bands - raster.has_alpha >= bands.count else ""
+        raise UserError(f"{raster.name} has {found}, but the model was trained on {count_bands(bands.count)}{advice}")
+
+    def _is_opaque(self) -> bool:
+        """Whether a fourth band that is called alpha, and is not no-data, is at its top everywhere."""
+        if self.raster.dtype.kind != "u":
+            return False
+        pixels, top = sample(self._source, 3), np.iinfo(self.raster.dtype).max
+        return bool(valid(pixels[:, 3]).min(initial=top) == top > valid(pixels[:, :3]).min(initial=top))
+
+    def _match_ranges(self) -> list[Range]:
+        recorded, count = self.bands.intensity, len(self._indices)
+        if not recorded:
+            return [bit_range(self._source, self._indices)] * count
+        low, high = min(low for low, _ in recorded), max(high for _, high in recorded)
+        values = valid(sample(self._source, 2)[:, self._indices])
+        if is_far_from(values, (low, high)):
+            raise UserError(
+                f"{self.raster.name} has values from {values.min():.5g} to {values.max():.5g}, but the model was "
+                f"trained on values from {low:.5g} to {high:.5g}; give it the image in those units, or in 8 bits"
+            )
+        return list(recorded) if len(recorded) == count else [recorded[0]] * count
+
+
+def chosen_indices(raster: Raster, chosen: Sequence[int]) -> list[int]:
+    for band in chosen:
+        if not 1 <= band <= raster.bands:
+            raise UserError(f"{raster.name} has {count_bands(raster.bands)}, counted from 1, so it has no band {band}")
+    return [band - 1 for band in chosen]
+
+
+def count_bands(count: int) -> str:
+    return f"{count} band{'s' * (count != 1)}"
