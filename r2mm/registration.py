@@ -1,45 +1,58 @@
-"""Tell timm and OpenMMLab's registries where our components are, without importing any of them.
+"""Register our components with timm and OpenMMLab as each library is imported, and import none of them sooner.
 
 A broken OpenMMLab install therefore shows at the first use of detection, and never blocks the classifiers.
+A hook can run while one of its modules is itself importing that library. So a module below that another one
+takes names from must not import mmdet's models, datasets, engine or evaluation at its top.
 """
 
-import sys
-from importlib import import_module
-from types import ModuleType
-
+# ruff: noqa: F401  (importing a module registers what it holds)
 from wrapt import register_post_import_hook
 
 from r2mm.openmmlab import ops_finder
 
-LOCATIONS = {
-    "mmengine.registry": {"MODELS": ["r2mm.openmmlab.conv_layers"]},
-    "mmdet.registry": {
-        "MODELS": ["r2mm.openmmlab.conv_layers", "r2mm.openmmlab.detector", "r2mm.openmmlab.classifier"],
-        "DATASETS": ["r2mm.openmmlab.datasets"],
-        "DATA_SAMPLERS": ["r2mm.openmmlab.sampler"],
-        "TRANSFORMS": ["r2mm.openmmlab.transforms", "r2mm.openmmlab.mosaic"],
-        "HOOKS": ["r2mm.training.hooks", "r2mm.openmmlab.ema"],
-        "METRICS": ["r2mm.training.metrics"],
-        "OPTIM_WRAPPERS": ["r2mm.openmmlab.optimizer"],
-        "OPTIM_WRAPPER_CONSTRUCTORS": ["r2mm.openmmlab.optimizer"],
-    },
+
+def _classifiers(_: object) -> None:
+    import r2mm.models.classifiers
+
+
+def _conv_layers(_: object) -> None:
+    import r2mm.openmmlab.conv_layers
+
+
+def _models(_: object) -> None:
+    import r2mm.openmmlab.classifier
+    import r2mm.openmmlab.detector
+
+
+def _datasets(_: object) -> None:
+    import r2mm.openmmlab.datasets
+    import r2mm.openmmlab.letterbox
+    import r2mm.openmmlab.mosaic
+    import r2mm.openmmlab.sampler
+    import r2mm.openmmlab.transforms
+
+
+def _engine(_: object) -> None:
+    import r2mm.openmmlab.ema
+    import r2mm.openmmlab.optimizer
+    import r2mm.training.hooks
+
+
+def _metrics(_: object) -> None:
+    import r2mm.training.metrics
+
+
+HOOKS = {
+    "timm": _classifiers,
+    "mmcv.cnn": _conv_layers,
+    "mmdet.datasets": _datasets,
+    "mmdet.evaluation": _metrics,
+    "mmdet.models": _models,
+    "mmdet.engine": _engine,
 }
-
-
-def _add_locations(registries: ModuleType) -> None:
-    for name, modules in LOCATIONS[registries.__name__].items():
-        registry = getattr(registries, name)
-        registry._locations = [*registry._locations, *modules]
-        registry._imported = False  # so that its next look-up imports them
-
-
-def _register_classifiers(_: ModuleType) -> None:
-    if "r2mm.models" not in sys.modules:
-        import_module("r2mm.models")
 
 
 def install() -> None:
     ops_finder.install()
-    register_post_import_hook(_register_classifiers, "timm")
-    for name in LOCATIONS:
-        register_post_import_hook(_add_locations, name)
+    for library, hook in HOOKS.items():
+        register_post_import_hook(hook, library)

@@ -19,7 +19,7 @@ from r2mm.inference.fuse import assume_even_sides, fuse
 from r2mm.inference.loading import Normalized, load_network
 from r2mm.inference.runtimes import onnx_session
 from r2mm.layers.kernels.routes import HAS_AVX512, ROUTES, Routes
-from r2mm.models.base import StagedClassifier
+from r2mm.models.classifiers.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 
 FORMATS = ("onnx", "pt2", "safetensors")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from r2mm.checkpoints.files import CARD_KEY, ModelCard, load_weights, read_checkpoint
 from r2mm.errors import UserError
-from r2mm.models.detector import PARTS, DenseDetector, assemble
+from r2mm.models.detector import PARTS, build_detector
 
 _LOADING_KEYS = ("init_cfg", "pretrained", "checkpoint_path", "cache_dir")
 
@@ -85,7 +85,7 @@ def build_network(card: ModelCard, source: object) -> nn.Module:
             net = timm.create_model(config["name"], num_classes=len(card.classes), **options)
             return Normalized(net, card.channels, config)
         if is_ours(config):
-            return DenseDetector(*assemble(config["backbone"], config["neck"], config["bbox_head"]))
+            return build_detector(config)
         return _mmdet_model(config, source)
     except (TypeError, KeyError, AttributeError, AssertionError) as error:
         raise UserError(f"{source} describes a model that cannot be built: {error!r}") from None

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from PIL.Image import Image
 from torch import Tensor
+from torchvision.ops import batched_nms
 
 from r2mm.checkpoints.files import ModelCard
 from r2mm.data.images import as_rgb, list_images, read_image
@@ -22,13 +23,27 @@ from r2mm.inference.detections import Detections
 from r2mm.inference.runtimes import MMDetRuntime, Runtime, open_model
 from r2mm.inference.tiles import merge_tiles
 from r2mm.machine import cores
-from r2mm.models.heads.boxes import nms_settings, suppress
+from r2mm.models.heads.boxes import nms_settings
 from r2mm.structures.boxes import UprightBoxes
 
 # A path, an RGB or grey array, a PIL image, or a function that gives one of them.
 Source = str | Path | np.ndarray | Image | Callable[[], Any]
 Result = TypeVar("Result")
 PIXELS_PER_BATCH = {"cpu": 640**2, "cuda": 32 * 640**2}
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, min_score: float, iou: float, limit: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Multi-label, class-wise NMS for one image: boxes, scores and labels, best first."""
+    points, labels = (scores > min_score).nonzero(as_tuple=True)
+    scores = scores[points, labels]
+    if limit and len(scores) > 100 * limit:  # only the best can reach the limit
+        scores, best = scores.topk(100 * limit)
+        points, labels = points[best], labels[best]
+    boxes = boxes[points]
+    kept = batched_nms(boxes, scores, labels, iou)[:limit]
+    return boxes[kept], scores[kept], labels[kept]
 
 
 def batched(items: Iterable, size: int) -> Iterator[list]:
@@ -128,7 +143,7 @@ class Detector(Predictor[Detections]):
         super().__init__(model, *args, **kwargs)
         self.min_score = min_score
         self.limit: int | None = None  # per pass through the network; evaluation sets it
-        self.iou = nms_settings(self.card.model.get("test_cfg"))[1]
+        self.iou = nms_settings(self.card.model.get("test_cfg"), refuse=False)[1]
 
     def _prepare(self, image: np.ndarray) -> Any:
         card = self.card

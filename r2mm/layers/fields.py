@@ -42,9 +42,15 @@ class Group:
         """The orientations per field."""
         return 1 if self.equivariance == "none" else self.group_order
 
+    @property
+    def exact(self) -> bool:
+        """Whether its layers commute with quarter turns at any size, on the four orientations that exact heads read."""
+        return (self.equivariance, self.centered, self.order) == ("strict", True, 4)
+
 
 RELAXED = Group()
 EXACT = Group("strict", centered=True)
+PLAIN = Group("none")
 
 
 def to_fields(x: Tensor, order: int) -> Tensor:

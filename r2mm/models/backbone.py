@@ -1,30 +1,43 @@
 """A stem and four stages as a detector's backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from r2mm.checkpoints.files import load_weights, read_checkpoint
 from r2mm.errors import UserError
 from r2mm.layers.fields import Group
 from r2mm.layers.kernels.recompute import recomputed
-from r2mm.models.base import add_drop_path
-from r2mm.models.r2net import r2net_trunk
+from r2mm.models.parts import Part, check_bands
+from r2mm.models.r2net import add_drop_path, r2net_trunk
 
 
-class R2Net(nn.Module):
+def _check_init_cfg(init_cfg: Mapping, name: str) -> None:
+    if not isinstance(init_cfg, Mapping) or init_cfg.get("type") != "Pretrained" or "checkpoint" not in init_cfg:
+        raise UserError(f"{name}'s init_cfg must be dict(type='Pretrained', checkpoint=...)")
+    if init_cfg["checkpoint"].startswith(("torchvision://", "open-mmlab://", "mmcls://")):
+        raise UserError(
+            f"{init_cfg['checkpoint']} is not {name}'s weights: "
+            "add _delete_=True to the backbone, or set its init_cfg=None"
+        )
+
+
+class R2Net(Part):
     """Gives plain NCHW maps, whose widths are in ``out_channels``.
 
     Args:
         size: ``'n'``, ``'s'``, ``'m'`` or ``'x'``.
-        out_indices: The stages to return; 0 to 3 have strides 4 to 32.
+        out_indices: The stages to return; 0 to 3 have strides 4 to 32. As in mmdet, the finest is first.
         frozen_stages: 0 freezes the stem, 1 the first stage too, and so on; -1 nothing.
         norm_eval: Keep the norms' statistics fixed while training.
         with_cp: Recompute activations in the backward pass, to save memory.
         channels_last: Leave the maps in channels-last memory. Some of mmcv's compiled ops misread it.
+        init_cfg: ``dict(type='Pretrained', checkpoint=...)`` takes a classifier's or a detector's checkpoint.
         options: ``equivariance``, ``centered``, ``sigma`` and ``group_order``; see ``Group``.
     """
 
+    BEFORE_OUR_NECK: ClassVar[dict[str, Any]] = dict(out_indices=(1, 2, 3), channels_last=True)
     trunk: ClassVar[Any] = staticmethod(r2net_trunk)
 
     def __init__(
@@ -37,6 +50,7 @@ class R2Net(nn.Module):
         with_cp: bool = False,
         drop_path_rate: float = 0.0,
         channels_last: bool = False,
+        init_cfg: Mapping | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -47,11 +61,16 @@ class R2Net(nn.Module):
             )
         if not out_indices or not set(out_indices) <= {0, 1, 2, 3}:
             raise UserError(f"out_indices must be among 0, 1, 2 and 3, not {out_indices}")
-        self.size, self.group = size, Group(**options)
+        if init_cfg:
+            _check_init_cfg(init_cfg, type(self).__name__)
+        self.init_cfg, self.is_random = init_cfg, False
+        self.size, self.group, self.in_channels = size, Group(**options), check_bands(in_channels)
+        self.exact, self.replayable = self.group.exact, not with_cp
         self.stem, self.stages, channels = self.trunk(size, self.group, in_channels)
         add_drop_path(self.stages, drop_path_rate)
-        self.out_indices = tuple(out_indices)
-        self.out_channels = [channels[i + 1] for i in out_indices]
+        self.out_indices = tuple(sorted(set(out_indices)))
+        self.out_channels = [channels[i + 1] for i in self.out_indices]
+        self.strides = tuple(4 * 2**i for i in self.out_indices)
         self.frozen_stages, self.norm_eval = frozen_stages, norm_eval
         self.with_cp, self.channels_last = with_cp, channels_last
         # Stages past the last output would get no gradient, which DDP takes for a fault.
@@ -59,6 +78,27 @@ class R2Net(nn.Module):
         for part in self._frozen_parts():
             part.requires_grad_(False)
         self.train()
+
+    def init_weights(self) -> None:
+        self.is_random = True
+        if not self.init_cfg:
+            return
+        source = self.init_cfg["checkpoint"]
+        stored = read_checkpoint(source)["state_dict"]
+        prefix = self.init_cfg.get("prefix", "backbone").rstrip(".") + "."
+        state = {key.removeprefix(prefix): value for key, value in stored.items()}
+        state = {key: value for key, value in state.items() if key.startswith(("stem.", "stages."))}
+        if (stem := state.get("stem.conv.weight")) is not None and stem.shape[1] == 1:
+            channels = self.get_parameter("stem.conv.weight").shape[1]
+            state["stem.conv.weight"] = stem.repeat(1, channels, 1, 1) / channels  # the same on grey images
+        load_weights(self, state, source)
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        self.is_random &= f"{prefix}stem.conv.weight" not in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def rows(self) -> dict[int, nn.Module]:
+        return dict(enumerate([self.stem, *(row for stage in self.stages for row in stage.children())]))
 
     def _frozen_parts(self) -> list[nn.Module]:
         return [self.stem, *self.stages][: self.frozen_stages + 1]
@@ -73,6 +113,12 @@ class R2Net(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        # Checked this late because the runner applies `load_from` after `init_weights`.
+        if self.is_random and self.training and (self.frozen_stages >= 0 or self.norm_eval):
+            raise UserError(
+                "frozen_stages and norm_eval would freeze random weights: give the backbone an init_cfg, "
+                "or set frozen_stages=-1 and norm_eval=False"
+            )
         rows = [row for stage in self.stages[: max(self.out_indices) + 1].children() for row in stage.children()]
         # The first two rows have the largest maps and little arithmetic, so they are always rebuilt.
         x = recomputed(nn.Sequential(self.stem, rows[0]), x, random=False)

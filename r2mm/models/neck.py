@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from r2mm.errors import UserError
 from r2mm.layers.blocks import GSPPF, R2GCBA3x3, R2NetBlock, TransferBlock
 from r2mm.layers.conv import R2GUp
-from r2mm.layers.fields import Group
+from r2mm.layers.fields import PLAIN, Group
 from r2mm.layers.kernels.recompute import recomputed
+from r2mm.models.parts import Part, stated
 from r2mm.models.r2net import SIZES, fields_for, look_up
 
 
-class PathAggregation(nn.Module):
-    """Top-down, then bottom-up, over the maps of strides 8, 16 and 32. Subclasses supply the parts.
+class PathAggregation(Part):
+    """Top-down, then bottom-up, over three maps whose strides double. Subclasses supply the parts.
 
     Each list of parts is in the order of use; each block takes a resampled map and the map it joins.
     """
@@ -25,11 +26,31 @@ class PathAggregation(nn.Module):
     down: nn.ModuleList
     bottom_up: nn.ModuleList
     transfer: nn.ModuleList
-    out_channels: list[int]
 
-    def __init__(self, with_cp: bool) -> None:
+    def __init__(self, size: str, strides: Sequence[int], with_cp: bool, options: dict[str, Any]) -> None:
         super().__init__()
-        self.with_cp = with_cp
+        if unknown := sorted(set(options) - set(vars(Group()))):
+            raise UserError(f"{type(self).__name__} takes no {', '.join(unknown)}")
+        if list(strides) != [strides[0] * 2**level for level in range(3)]:
+            raise UserError(
+                f"{type(self).__name__} takes 3 maps whose strides double, not strides {tuple(strides)}: "
+                "change the backbone's out_indices"
+            )
+        self.size, self.strides, self.group, self.with_cp = size, tuple(strides), Group(**options), with_cp
+        self.exact, self.replayable = self.group.exact, not with_cp
+
+    @classmethod
+    def following(cls, before: Any) -> dict[str, Any]:
+        known = stated(before, size="size", in_channels="out_channels", strides="strides", with_cp="with_cp")
+        return known | vars(getattr(before, "group", PLAIN))
+
+    def rows(self) -> dict[int, nn.Module]:
+        """By their row in Table 7. Concatenations are inside the blocks after them."""
+        rows = {9: self.pool, **dict(enumerate(self.transfer, 22))}
+        for i in range(2):
+            rows |= {10 + 3 * i: self.up[i], 12 + 3 * i: self.top_down[i]}
+            rows |= {16 + 3 * i: self.down[i], 18 + 3 * i: self.bottom_up[i]}
+        return rows
 
     def _run(self, part: nn.Module, *maps: Tensor) -> Tensor:
         return recomputed(part, *maps) if self.with_cp else part(*maps)
@@ -51,11 +72,23 @@ class PathAggregation(nn.Module):
 class SBDetNeck(PathAggregation):
     """Takes the last three stages of an R2Net of the same size and options, and gives plain channels."""
 
-    def __init__(self, size: str = "n", with_cp: bool = False, **options: Any) -> None:
-        super().__init__(with_cp)
-        spec, group = look_up(SIZES, size), Group(**options)
+    def __init__(
+        self,
+        size: str = "n",
+        with_cp: bool = False,
+        in_channels: Sequence[int] | None = None,
+        strides: Sequence[int] = (8, 16, 32),
+        **options: Any,
+    ) -> None:
+        super().__init__(size, strides, with_cp, options)
+        spec, group = look_up(SIZES, size), self.group
         self.out_channels = [*spec.widths[2:4], spec.neck_width]
         fine, middle, coarse, last = (fields_for(w, group) for w in (*spec.widths[2:], spec.neck_width))
+        if in_channels and list(in_channels) != [group.order * width for width in (fine, middle, coarse)]:
+            raise UserError(
+                f"SBDetNeck takes the last three stages of an R2Net of size {size!r}, not maps of "
+                f"{list(in_channels)} channels: use YOLOv8Neck or an FPN"
+            )
 
         def block(first: int, second: int, out: int) -> nn.Module:
             return R2NetBlock((first, second), out, spec.neck_depth, group)
@@ -68,3 +101,9 @@ class SBDetNeck(PathAggregation):
         self.transfer = nn.ModuleList(
             TransferBlock(fields_for(width, group), width, group) for width in self.out_channels
         )
+
+    @classmethod
+    def following(cls, before: Any) -> dict[str, Any]:
+        if not hasattr(before, "group"):
+            raise UserError(f"SBDetNeck works on fields, which {type(before).__name__} does not give: use an FPN")
+        return super().following(before)

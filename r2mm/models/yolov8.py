@@ -3,6 +3,7 @@
 The equivariant forms use full group convolutions at half the widths, which keeps the number of weights.
 """
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -47,9 +48,9 @@ class C2f(SplitBlock):
 
 
 class SPPF(nn.Module):
-    def __init__(self, fields: int, group: Group) -> None:
+    def __init__(self, in_fields: int, fields: int, group: Group) -> None:
         super().__init__()
-        self.reduce = R2GCBA1x1(fields, fields // 2, group)
+        self.reduce = R2GCBA1x1(in_fields, fields // 2, group)
         self.concat = GConcat(group.order)
         self.merge = R2GCBA1x1(2 * fields, fields, group)
 
@@ -75,15 +76,25 @@ class YOLOv8Backbone(R2Net):
 
 
 class YOLOv8Neck(PathAggregation):
-    def __init__(self, size: str = "n", with_cp: bool = False, **options: Any) -> None:
-        super().__init__(with_cp)
-        group = Group(**options)
+    """Takes any backbone's three maps, whose widths are ``in_channels``."""
+
+    def __init__(
+        self,
+        size: str = "n",
+        with_cp: bool = False,
+        in_channels: Sequence[int] | None = None,
+        strides: Sequence[int] = (8, 16, 32),
+        **options: Any,
+    ) -> None:
+        super().__init__(size, strides, with_cp, options)
+        group = self.group
         fine, middle, coarse = fields = _fields(size, group)[2:]
+        given = [width // group.order for width in in_channels] if in_channels else fields
         self.out_channels, depth = list(SIZES[size].widths[2:]), SIZES[size].neck_depth
-        self.pool = SPPF(coarse, group)
+        self.pool = SPPF(given[2], coarse, group)
         self.up = nn.ModuleList(nn.Upsample(scale_factor=2) for _ in range(2))
         self.top_down = nn.ModuleList(
-            [C2f((coarse, middle), middle, depth, group), C2f((middle, fine), fine, depth, group)]
+            [C2f((coarse, given[1]), middle, depth, group), C2f((middle, given[0]), fine, depth, group)]
         )
         self.down = nn.ModuleList(_conv3x3(width, width, 2, group) for width in (fine, middle))
         self.bottom_up = nn.ModuleList(

@@ -14,7 +14,7 @@ from torch import Tensor
 from r2mm.errors import UserError
 from r2mm.inference.loading import Normalized
 from r2mm.layers.kernels.replay import GraphReplay
-from r2mm.models.base import StagedClassifier
+from r2mm.models.classifiers.base import StagedClassifier
 
 
 def jitter(

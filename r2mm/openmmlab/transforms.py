@@ -8,7 +8,6 @@ import torch
 from mmdet.registry import TRANSFORMS
 
 from r2mm.data.images import Intensity, read_image
-from r2mm.data.resizing import letterbox
 from r2mm.data.turning import turn_boxes
 from r2mm.errors import UserError
 
@@ -31,20 +30,6 @@ class LoadImage:
             return results
         image = cv2.cvtColor(read_image(results["img_path"], self.intensity), cv2.COLOR_RGB2BGR)
         return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
-
-
-@TRANSFORMS.register_module()
-class Letterbox:
-    """Bring the long side to ``size``, or scale by a fixed ``scale``, and pad both sides equally."""
-
-    def __init__(self, size: int | None = None, exact: bool = False, scale: float | None = None) -> None:
-        self.size, self.exact, self.scale = require_size(size), exact, scale
-
-    def __call__(self, results: dict) -> dict:
-        scale = self.scale or self.size / max(results["img"].shape[:2])
-        image, placement = letterbox(results["img"], scale, self.exact)
-        geometry = dict(scale_factor=placement.scale, margin=placement.margin)
-        return {**results, **geometry, "img": image, "img_shape": image.shape[:2]}
 
 
 @TRANSFORMS.register_module()

@@ -11,7 +11,7 @@ from torch import nn
 from r2mm.checkpoints.files import State, load_weights
 from r2mm.errors import UserError
 from r2mm.inference.loading import card_of
-from r2mm.models.base import resolve_strides
+from r2mm.models.classifiers.base import resolve_strides
 from r2mm.openmmlab.configs import of_type, set_num_classes
 
 

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torchvision.ops import complete_box_iou
 
 from r2mm.models.heads import assigner
-from r2mm.models.heads.boxes import cell_centers, decode_boxes, flatten_levels
-from r2mm.models.heads.loss import detection_losses
-from r2mm.openmmlab.heads import pad_targets
+from r2mm.models.heads.boxes import cell_centers, flatten_levels
+from r2mm.models.heads.loss import pad_targets
+from r2mm.models.heads.towers import SBDetHead
 
 STRIDES = (8, 16, 32)
+HEAD = SBDetHead(3, 8, STRIDES)
 
 
 def head_maps(images, classes=3, size=64):
@@ -32,7 +33,7 @@ def random_targets(counts, size=64, smallest=10):
 def looped_losses(class_maps, side_maps, all_boxes, all_labels):
     logits, sides = flatten_levels(class_maps), flatten_levels(side_maps)
     centers, cells = cell_centers(side_maps, STRIDES)
-    predicted, targets = decode_boxes(sides, centers, cells), torch.zeros_like(logits)
+    predicted, targets = HEAD.CODER.decode(sides, centers, cells), torch.zeros_like(logits)
     box_loss = dfl = 0
     for n, (boxes, labels) in enumerate(zip(all_boxes, all_labels, strict=True)):
         owners = {}
@@ -62,7 +63,7 @@ def test_losses_and_gradients_equal_the_looped_recipe(pairs_at_once, monkeypatch
     monkeypatch.setattr(assigner, "PAIRS_AT_ONCE", pairs_at_once)
     class_maps, side_maps = head_maps(3)
     boxes, labels = random_targets([7, 0, 2])
-    ours = list(detection_losses(class_maps, side_maps, STRIDES, **pad_targets(boxes, labels)).values())
+    ours = list(HEAD.losses(class_maps, side_maps, **pad_targets(boxes, labels)).values())
     looped = looped_losses(class_maps, side_maps, boxes, labels)
     torch.testing.assert_close(ours, looped, rtol=1e-4, atol=1e-5)
     grads = [torch.autograd.grad(sum(losses), class_maps + side_maps) for losses in (ours, looped)]
@@ -72,7 +73,7 @@ def test_losses_and_gradients_equal_the_looped_recipe(pairs_at_once, monkeypatch
 @pytest.mark.parametrize("counts", [[0, 0], [1000, 1]])
 def test_empty_and_crowded_batches_give_finite_losses_and_reach_every_tower(counts):
     class_maps, side_maps = head_maps(2)
-    losses = detection_losses(class_maps, side_maps, STRIDES, **pad_targets(*random_targets(counts)))
+    losses = HEAD.losses(class_maps, side_maps, **pad_targets(*random_targets(counts)))
     grads = torch.autograd.grad(sum(losses.values()), class_maps + side_maps)
     assert all(x.isfinite().all() for x in [*losses.values(), *grads])
     assert (losses["loss_box"] > 0) == any(counts)
@@ -80,10 +81,10 @@ def test_empty_and_crowded_batches_give_finite_losses_and_reach_every_tower(coun
 
 def test_a_box_between_the_cell_centres_is_still_learned():
     targets = pad_targets([torch.tensor([[13.0, 13.0, 17.0, 17.0]])], [torch.tensor([0])])
-    assert 0 < detection_losses(*head_maps(1), STRIDES, **targets)["loss_box"] < math.inf
+    assert 0 < HEAD.losses(*head_maps(1), **targets)["loss_box"] < math.inf
 
 
 def test_a_box_labelled_twice_claims_each_point_once():
     maps, (boxes, labels) = head_maps(1), random_targets([1])
     once, twice = (pad_targets([boxes[0].repeat(n, 1)], [labels[0].repeat(n)]) for n in (1, 2))
-    torch.testing.assert_close(detection_losses(*maps, STRIDES, **once), detection_losses(*maps, STRIDES, **twice))
+    torch.testing.assert_close(HEAD.losses(*maps, **once), HEAD.losses(*maps, **twice))

@@ -13,7 +13,7 @@ from benchmarks import literal
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.recompute import recomputed
 from r2mm.layers.kernels.routes import Routes
-from r2mm.models.detector import DenseDetector, assemble, sbdet
+from r2mm.models.detector import build_detector, sbdet
 
 ROUTES = {"dense": Routes(), "merged": Routes(merge_up_to=128), "fourier": Routes(fourier_from=0)}
 ROUTES["one thread"] = Routes(fourier_from=16, dilation=2)
@@ -40,8 +40,8 @@ def test_totals(size, total):
 
 def test_plain_yolov8_n_has_the_published_size():
     backbone = dict(type="YOLOv8Backbone", equivariance="none")
-    parts = assemble(backbone, dict(type="YOLOv8Neck"), dict(type="SBDetHead", num_classes=80))
-    assert count(DenseDetector(*parts)) == 3_157_184
+    parts = dict(backbone=backbone, neck=dict(type="YOLOv8Neck"), bbox_head=dict(type="SBDetHead", num_classes=80))
+    assert count(build_detector(parts)) == 3_157_184
 
 
 def twins(device, dtype=torch.float64, **options):

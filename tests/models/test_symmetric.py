@@ -16,7 +16,7 @@ from r2mm.errors import UserError
 from r2mm.layers.centering import center_filter
 from r2mm.layers.symmetric import SymmetricConv2d
 from r2mm.layers.symmetrize import symmetrize
-from r2mm.models.symnet import symnet_n
+from r2mm.models.classifiers.symnet import symnet_n
 
 
 def turn(x):

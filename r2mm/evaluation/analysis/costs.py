@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from r2mm.inference.fuse import fuse
 from r2mm.layers.kernels.routes import Routes
-from r2mm.models.base import StagedClassifier
+from r2mm.models.classifiers.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 
 

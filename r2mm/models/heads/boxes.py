@@ -1,12 +1,13 @@
-"""From a head's maps to boxes. Boxes are xyxy, in the input's pixels."""
+"""Between a head's maps and boxes in the input's pixels."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms
 
-BINS = 16
+from r2mm.errors import UserError
 
 
 def flatten_levels(maps: Sequence[Tensor]) -> Tensor:
@@ -26,34 +27,52 @@ def cell_centers(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor
     return points[:, :2], points[:, 2:]
 
 
-def decode_boxes(side_logits: Tensor, centers: Tensor, strides: Tensor) -> Tensor:
-    """Boxes ``(..., 4)`` from the expected distance to each side, given logits ``(..., 4 * BINS)``."""
-    bins = torch.arange(BINS, device=side_logits.device, dtype=side_logits.dtype)
-    distances = (side_logits.reshape(*side_logits.shape[:-1], 4, BINS).softmax(-1) * bins).sum(-1) * strides
-    return torch.cat([centers - distances[..., :2], centers + distances[..., 2:]], -1)
+class BoxCoder(ABC):
+    """All that a head knows of its kind of box. Boxes are the ``values`` of that kind in ``structures.boxes``.
+
+    ``outputs`` ``(..., channels)`` are the box tower's, at points with ``centers`` ``(..., 2)`` and strides
+    ``cells`` ``(..., 1)``. A batch's labels are padded with boxes of zeros, which must give finite numbers.
+    """
+
+    COLUMNS: ClassVar[int]
+    GAINS: ClassVar[dict[str, float]]  # of each of ``losses``
+
+    @abstractmethod
+    def decode(self, outputs: Tensor, centers: Tensor, cells: Tensor) -> Tensor:
+        """Boxes ``(..., COLUMNS)``."""
+
+    @abstractmethod
+    def overlap(self, labelled: Tensor, predicted: Tensor) -> Tensor:
+        """How well boxes that broadcast against each other agree, up to 1."""
+
+    @abstractmethod
+    def inside(self, boxes: Tensor, centers: Tensor, least_side: float) -> Tensor:
+        """``(N, boxes, points)``: whether each box, with its sides widened to ``least_side``, holds each point."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, boxes: Tensor, centers: Tensor, cells: Tensor) -> dict[str, Tensor]:
+        """Each loss ``(...)`` of each point against its box."""
 
 
-def decode(class_maps: Sequence[Tensor], side_maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A box ``(N, points, 4)`` and class scores ``(N, points, classes)`` for every point."""
-    boxes = decode_boxes(flatten_levels(side_maps), *cell_centers(side_maps, strides))
-    return boxes, flatten_levels(class_maps).sigmoid()
+def refuse_other_keys(config: Mapping, known: Sequence[str], name: str) -> None:
+    if unknown := sorted(set(config) - set(known)):
+        raise UserError(f"r2mm's heads cannot obey {name}.{unknown[0]}; they take {', '.join(known)}")
 
 
-def suppress(
-    boxes: Tensor, scores: Tensor, min_score: float, iou: float, limit: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Multi-label, class-wise NMS for one image: boxes, scores and labels, best first."""
-    points, labels = (scores > min_score).nonzero(as_tuple=True)
-    scores = scores[points, labels]
-    if limit and len(scores) > 100 * limit:  # only the best can reach the limit
-        scores, best = scores.topk(100 * limit)
-        points, labels = points[best], labels[best]
-    boxes = boxes[points]
-    kept = batched_nms(boxes, scores, labels, iou)[:limit]
-    return boxes[kept], scores[kept], labels[kept]
-
-
-def nms_settings(test_cfg: Mapping | None) -> tuple[float, float, int]:
-    """The arguments of ``suppress`` from an mmdet ``test_cfg``."""
-    cfg = (test_cfg or {}).get("rcnn", test_cfg or {})
-    return cfg.get("score_thr", 0.001), cfg.get("nms", {}).get("iou_threshold", 0.7), cfg.get("max_per_img", 300)
+def nms_settings(test_cfg: Mapping | None, refuse: bool = True) -> tuple[float, float, int]:
+    """``score_thr``, the NMS's overlap and ``max_per_img``. ``refuse=False`` reads any mmdet detector's config."""
+    cfg = test_cfg or {}
+    cfg = cfg if refuse else cfg.get("rcnn", cfg)
+    nms = cfg.get("nms") or {}
+    score, iou, limit = cfg.get("score_thr", 0.001), nms.get("iou_threshold", 0.7), cfg.get("max_per_img", 300)
+    if refuse:
+        refuse_other_keys(cfg, ("score_thr", "nms", "max_per_img"), "test_cfg")
+        if nms.get("type", "nms") != "nms":
+            raise UserError(f"r2mm's heads cannot obey test_cfg.nms.type={nms['type']!r}; they run 'nms'")
+        refuse_other_keys(nms, ("type", "iou_threshold"), "test_cfg.nms")
+        for name, value in (("score_thr", score), ("nms.iou_threshold", iou)):
+            if not (isinstance(value, int | float) and 0 <= value <= 1):
+                raise UserError(f"test_cfg.{name} must be from 0 to 1, not {value!r}")
+        if not (isinstance(limit, int) and limit > 0):
+            raise UserError(f"test_cfg.max_per_img must be a whole number above 0, not {limit!r}")
+    return score, iou, limit

@@ -1,7 +1,6 @@
 """The detection heads' towers: YOLOv8's, as in the paper, and an exactly equivariant one."""
 
-import math
-from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,64 +9,37 @@ from torch import Tensor, nn
 from r2mm.errors import UserError
 from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3
 from r2mm.layers.conv import FullGConv, PointwiseGConv
-from r2mm.layers.fields import EXACT, OrientationPool
+from r2mm.layers.fields import EXACT, PLAIN, OrientationPool
 from r2mm.layers.kernels.routes import dense_filter
 from r2mm.layers.symmetric import SymmetricConv2d
-from r2mm.models.heads.boxes import BINS
+from r2mm.models.heads.base import DenseHead
+from r2mm.models.heads.boxes import BoxCoder
+from r2mm.models.heads.upright import BINS, UprightCoder
 
 
 def _conv3x3(in_channels: int, out_channels: int) -> nn.Module:
     return ConvNormAct(nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False), out_channels)
 
 
-class SBDetHead(nn.Module):
-    """Per level, class logits ``(N, classes, H, W)`` and side logits ``(N, 4 * BINS, H, W)``.
+class SBDetHead(DenseHead):
+    """Plain convolutions, and upright boxes."""
 
-    The sides are left, top, right and bottom; each is a distribution over distances, in cells.
+    BOX_TYPE: ClassVar[str] = "upright"
+    CODER: ClassVar[BoxCoder] = UprightCoder()
+    group, exact = PLAIN, False
 
-    Args:
-        class_width: The class towers' channels, which otherwise grow with the classes.
-        box_slope: How fast the first side logits fall with distance. At 0, as in YOLOv8, every box starts
-            15 cells wide, and short runs spend many of their steps shrinking them.
-    """
-
-    def __init__(
-        self,
-        num_classes: int,
-        in_channels: Sequence[int] | int,
-        strides: Sequence[int] = (8, 16, 32),
-        class_width: int | None = None,
-        box_slope: float = 0.0,
-    ) -> None:
-        super().__init__()
-        widths = [in_channels] * len(strides) if isinstance(in_channels, int) else list(in_channels)
-        if len(widths) != len(strides):
-            raise UserError(f"the head has {len(widths)} in_channels but {len(strides)} strides")
-        self.num_classes, self.strides = num_classes, tuple(strides)
-        box_width = max(4 * BINS, widths[0] // 4)
-        class_width = class_width or max(widths[0], min(num_classes, 100))
-        self.box_towers = nn.ModuleList(self.box_tower(width, box_width) for width in widths)
-        self.class_towers = nn.ModuleList(self.class_tower(width, class_width) for width in widths)
-        with torch.no_grad():
-            for box, classes, stride in zip(self.box_towers, self.class_towers, strides, strict=True):
-                box[-1].bias.view(-1, BINS).copy_(1 - box_slope * torch.arange(BINS))  # type: ignore[index]
-                # As if a 640 px image held five objects per level.
-                classes[-1].bias.fill_(math.log(5 / num_classes / (640 / stride) ** 2))  # type: ignore[index]
-
-    def box_tower(self, in_channels: int, width: int) -> nn.Sequential:
-        return nn.Sequential(_conv3x3(in_channels, width), _conv3x3(width, width), nn.Conv2d(width, 4 * BINS, 1))
+    def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
+        return [_conv3x3(in_channels, width), _conv3x3(width, width)]
 
     def class_tower(self, in_channels: int, width: int) -> nn.Sequential:
         logits = nn.Conv2d(width, self.num_classes, 1)
         return nn.Sequential(_conv3x3(in_channels, width), _conv3x3(width, width), logits)
 
-    def forward(self, maps: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        if len(maps) != len(self.strides):
-            raise UserError(f"the head has strides {self.strides} but the neck gives {len(maps)} maps")
-        return (
-            [tower(x) for tower, x in zip(self.class_towers, maps, strict=True)],
-            [tower(x) for tower, x in zip(self.box_towers, maps, strict=True)],
-        )
+    def box_output(self, width: int) -> nn.Module:
+        return nn.Conv2d(width, 4 * BINS, 1)
+
+    def start_boxes(self, output: Any, slope: float) -> None:
+        output.bias.view(-1, BINS).copy_(1 - slope * torch.arange(BINS))
 
 
 class SideLogits(PointwiseGConv):
@@ -89,10 +61,20 @@ class SideLogits(PointwiseGConv):
 class SBDetExactHead(SBDetHead):
     """Reads the neck's maps as fields of order 4. Under a quarter turn, scores keep and sides permute."""
 
-    def box_tower(self, in_channels: int, width: int) -> nn.Sequential:
+    group, exact = EXACT, True
+
+    @classmethod
+    def following(cls, before: Any) -> dict[str, Any]:
+        if getattr(before, "group", EXACT).order != 4:
+            raise UserError(f"{cls.__name__} needs group convolutions with group_order=4")
+        return super().following(before)
+
+    def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
         fields = width // 4
-        convs = [FullGConv(before, fields, group=EXACT) for before in (in_channels // 4, fields)]
-        return nn.Sequential(*(ConvNormAct(conv, fields, 4) for conv in convs), SideLogits(fields))
+        return [ConvNormAct(FullGConv(before, fields, group=EXACT), fields, 4) for before in (in_channels // 4, fields)]
+
+    def box_output(self, width: int) -> nn.Module:
+        return SideLogits(width // 4)
 
     def class_tower(self, in_channels: int, width: int) -> nn.Sequential:
         return nn.Sequential(

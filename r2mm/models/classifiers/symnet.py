@@ -8,7 +8,8 @@ from torch import nn
 
 from r2mm.layers.blocks import ConvNormAct, Residual
 from r2mm.layers.symmetric import SymmetricConv2d
-from r2mm.models.base import StagedClassifier, add_drop_path, build, default_cfg, resolve_strides
+from r2mm.models.classifiers.base import StagedClassifier, build, default_cfg, resolve_strides
+from r2mm.models.r2net import add_drop_path
 
 WIDTHS = (24, 32, 64, 96, 128)  # of the stem and of each stage
 DEPTHS = (1, 2, 2, 1)
@@ -60,6 +61,7 @@ class SymNet(StagedClassifier):
         super().__init__(
             stem, stages, final, WIDTHS, strides, NUM_FEATURES, in_chans, num_classes, global_pool, drop_rate
         )
+        self.exact = symmetry in ("rot90", "all")
 
 
 default_cfgs = generate_default_cfgs({"symnet_n": default_cfg("stem.conv")})

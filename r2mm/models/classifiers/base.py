@@ -6,16 +6,15 @@ from operator import mul
 from typing import Any
 
 import torch
-from timm.layers import ClassifierHead, DropPath
+from timm.layers import ClassifierHead
 from timm.models import build_model_with_cfg
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from r2mm.errors import UserError
-from r2mm.layers.blocks import Residual
 from r2mm.layers.kernels.recompute import recomputed
+from r2mm.models.r2net import STRIDES
 
-STRIDES = (2, 2, 2, 2, 2)
 SMALL_INPUT_STRIDES = (1, 1, 1, 2, 2)
 
 
@@ -28,14 +27,6 @@ def resolve_strides(strides: Sequence[int] | None, small_input: bool) -> tuple[i
     return tuple(strides)
 
 
-def add_drop_path(stages: nn.Module, rate: float) -> None:
-    """Drop residual branches at random, more often with depth, up to ``rate``."""
-    residuals = [module for module in stages.modules() if isinstance(module, Residual)]
-    for residual, share in zip(residuals, torch.linspace(0, 1, len(residuals), device="cpu"), strict=True):
-        if rate * share > 0:
-            residual.append(DropPath(rate * float(share)))
-
-
 class StagedClassifier(nn.Module):
     """``stem``, ``stages``, ``final``, then timm's pooling and linear head.
 
@@ -44,6 +35,8 @@ class StagedClassifier(nn.Module):
         strides: Their strides.
         num_features: The output channels of ``final``.
     """
+
+    exact: bool  # whether a quarter turn leaves the logits unchanged
 
     def __init__(
         self,
@@ -176,6 +169,8 @@ def default_cfg(first_conv: str, **overrides: Any) -> dict[str, Any]:
 
 def build(model_class: type[StagedClassifier], name: str, pretrained: bool, **options: Any) -> nn.Module:
     """Build a registered model the way ``timm.create_model`` expects."""
+    if (output_stride := options.pop("output_stride", 32)) != 32:
+        raise UserError(f"{name} has no dilated form, so output_stride must be 32, not {output_stride}: give strides")
     features = dict(flatten_sequential=True, out_indices=(0, 1, 2, 3, 4))
     model: Any = build_model_with_cfg(model_class, name, pretrained, feature_cfg=features, **options)
     if options.get("small_input"):
