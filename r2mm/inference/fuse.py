@@ -14,6 +14,7 @@ from r2mm.layers.conv import PointwiseGConv, R2GConv, R2GUp, SpatialGConv
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.routes import Routes
 from r2mm.layers.symmetric import SymmetricConv2d
+from r2mm.models.heads.oriented import OrientedOutput
 from r2mm.models.neck import PathAggregation
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,6 +70,8 @@ def _plain_layers(conv: nn.Module, routes: Routes) -> list[nn.Module] | None:
         return [*_pointwise(conv.pointwise, routes), _spatial(conv.depthwise, taps, len(taps))]
     if isinstance(conv, SymmetricConv2d):
         return _symmetric(conv)
+    if isinstance(conv, OrientedOutput):
+        return [_conv(*conv.filter_and_bias())]
     return None
 
 

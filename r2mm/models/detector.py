@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.models.backbone import R2Net
+from r2mm.models.heads.oriented import SBDetExactOrientedHead, SBDetOrientedHead
 from r2mm.models.heads.towers import SBDetExactHead, SBDetHead
 from r2mm.models.neck import SBDetNeck
 from r2mm.models.normalization import Normalization, normalization_for
@@ -18,7 +19,7 @@ from r2mm.models.yolov8 import YOLOv8Backbone, YOLOv8Neck
 
 BACKBONES = (R2Net, YOLOv8Backbone, TimmBackbone)
 NECKS = (SBDetNeck, YOLOv8Neck)
-HEADS = (SBDetHead, SBDetExactHead)
+HEADS = (SBDetHead, SBDetExactHead, SBDetOrientedHead, SBDetExactOrientedHead)
 PARTS: dict[str, type[Part]] = {part.__name__: part for part in (*BACKBONES, *NECKS, *HEADS)}
 MODEL_KEYS = ("type", "backbone", "neck", "bbox_head", "data_preprocessor", "train_cfg", "test_cfg", "init_cfg")
 Config = Mapping[str, Any]
@@ -26,6 +27,17 @@ Config = Mapping[str, Any]
 
 def _class_of(config: Config) -> type[Part] | None:
     return PARTS.get(str(config.get("type")).removeprefix("mmdet."))
+
+
+def for_box_type(head_type: str, box_type: str) -> str:
+    """The name of the head that has this one's towers and learns that kind of box."""
+    given = _class_of({"type": head_type})
+    if given not in HEADS and box_type == "upright":  # as are all of mmdet's own
+        return head_type
+    for head in HEADS:
+        if box_type == head.BOX_TYPE and head.class_tower is getattr(given, "class_tower", None):
+            return head.__name__
+    raise UserError(f"{head_type} cannot learn {box_type} boxes: use an SBDet config, or --boxes upright")
 
 
 def build_part(config: Config) -> nn.Module:

@@ -25,7 +25,7 @@ class DenseHead(Part):
     Args:
         class_width: The class towers' channels, which otherwise grow with the classes.
         box_slope: How fast the first side logits fall with distance. At 0, as in YOLOv8, every box starts
-            15 cells wide, and short runs spend many of their steps shrinking them.
+            15 cells wide, and short runs spend many of their steps shrinking them. The default is ``BOX_SLOPE``.
         train_cfg: ``dict(assigner=dict(topk=10, alpha=0.5, beta=6))``.
         test_cfg: ``score_thr``, ``nms=dict(iou_threshold=...)`` and ``max_per_img``.
         losses: Gains, such as ``loss_cls=dict(loss_weight=0.5)``.
@@ -33,6 +33,7 @@ class DenseHead(Part):
 
     BOX_TYPE: ClassVar[str]
     CODER: ClassVar[BoxCoder]
+    BOX_SLOPE: ClassVar[float] = 0.0
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class DenseHead(Part):
         in_channels: Sequence[int] | int,
         strides: Sequence[int] = (8, 16, 32),
         class_width: int | None = None,
-        box_slope: float = 0.0,
+        box_slope: float | None = None,
         train_cfg: Mapping | None = None,
         test_cfg: Mapping | None = None,
         **losses: Mapping,
@@ -58,6 +59,7 @@ class DenseHead(Part):
             nn.Sequential(*self.box_layers(width, box_width), self.box_output(box_width)) for width in widths
         )
         self.class_towers = nn.ModuleList(self.class_tower(width, class_width) for width in widths)
+        box_slope = self.BOX_SLOPE if box_slope is None else box_slope
         with torch.no_grad():
             for box, classes, stride in zip(self.box_towers, self.class_towers, strides, strict=True):
                 self.start_boxes(box[-1], box_slope)  # type: ignore[index]
