@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from r2mm.data.samples import first_few
 from r2mm.evaluation.matching import Matching, closest_labels
 from r2mm.inference.detections import Detections
 
@@ -39,8 +38,8 @@ class ClassResult:
     miscounted: int
 
     @property
-    def mistakes(self) -> int:
-        return self.true + self.predicted - 2 * self.hits
+    def wrong_share(self) -> float:
+        return (self.true + self.predicted - 2 * self.hits) / max(self.true + self.predicted, 1)
 
     @property
     def grade(self) -> str:
@@ -55,13 +54,11 @@ class ClassResult:
 
 def class_results(metrics: Mapping[str, Any]) -> list[ClassResult]:
     """The classes that most need work come first."""
-    matrix = np.array(metrics["confusion"]["matrix"])
-    totals = np.column_stack([matrix.diagonal(), matrix.sum(1), matrix.sum(0)]).tolist()
-    results = [
-        ClassResult(label, name, *totals[label], round(metrics["count_error_per_class"][name] * metrics["images"]))  # type: ignore[call-arg]
-        for label, name in enumerate(metrics["confusion"]["classes"])
-    ]
-    return sorted(results, key=lambda one: (GRADES.index(one.grade), -one.mistakes))
+    names, matrix = metrics["confusion"]["classes"], np.array(metrics["confusion"]["matrix"])
+    miscounted = [round(metrics["count_error_per_class"][name] * metrics["images"]) for name in names]
+    totals = matrix.diagonal().tolist(), matrix.sum(1).tolist(), matrix.sum(0).tolist()
+    results = map(ClassResult, range(len(names)), names, *totals, miscounted)
+    return sorted(results, key=lambda one: (GRADES.index(one.grade), -one.wrong_share))
 
 
 def caveats(metrics: Mapping[str, Any]) -> Iterator[str]:
@@ -82,16 +79,20 @@ def next_steps(metrics: Mapping[str, Any], matchings: Sequence[Matching], found:
     if weak := [one for one in results if one.grade in ("poor", "fair")]:
         if missed := [one for one in weak if one.hits < GOOD * one.true]:
             named = [f"{one.name} ({one.hits:,} of {one.true:,} found)" for one in missed]
-            yield f"Label more training images with {first_few(named, _NAMED)}."
+            yield f"Label more training images with {_listed(named)}."
         if invented := [one for one in weak if one.hits < GOOD * one.predicted]:
             named = [f"{one.name} ({one.predicted - one.hits:,} of {one.predicted:,} wrong)" for one in invented]
-            yield f"Add training images of what is mistaken for {first_few(named, _NAMED)}."
+            yield f"Add training images of what is mistaken for {_listed(named)}."
     yield from _confusions(metrics["confusion"])
     yield from _unlabelled(matchings)
     yield from _small_misses(matchings)
     yield from _near_misses(matchings, found)
     if rare := [f"{one.name} ({one.true})" for one in results if one.true < ENOUGH_LABELS]:
-        yield f"Label more test images with {first_few(rare, _NAMED)}: a grade takes {ENOUGH_LABELS} objects."
+        yield f"Label more test images with {_listed(rare)}: a grade takes {ENOUGH_LABELS} objects."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _confusions(confusion: Mapping[str, Any]) -> Iterator[str]:
@@ -100,7 +101,7 @@ def _confusions(confusion: Mapping[str, Any]) -> Iterator[str]:
     pairs = [(true, given) for true, given in np.argwhere(matrix[:-1, :-1] >= least) if true != given]
     pairs.sort(key=lambda pair: -matrix[pair])
     if named := [f"{names[true]} taken for {names[given]} ({matrix[true, given]:,} times)" for true, given in pairs]:
-        yield f"Check that these classes are labelled consistently: {first_few(named, _NAMED)}."
+        yield f"Check that these classes are labelled consistently: {_listed(named)}."
 
 
 def _unlabelled(matchings: Sequence[Matching]) -> Iterator[str]:
