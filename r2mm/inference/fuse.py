@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from r2mm.inference.fused_layers import Branches, CenteredConv2d, ConcatAndMix, MixAndSplit, MixOrientations, SiLU
 from r2mm.layers.blocks import ConvNormAct, SplitBlock
-from r2mm.layers.centering import center_filter
+from r2mm.layers.centering import centered_taps
 from r2mm.layers.conv import PointwiseGConv, R2GConv, R2GUp, SpatialGConv
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.routes import Routes
@@ -88,7 +88,8 @@ def _symmetric(conv: Any) -> list[nn.Module] | None:
 
 
 def _fold_norm(block: ConvNormAct, routes: Routes) -> nn.Sequential:
-    layers = _plain_layers(block.conv, routes) or [block.conv]
+    convs = block.conv if isinstance(block.conv, nn.Sequential) else [block.conv]
+    layers = [layer for conv in convs for layer in _plain_layers(conv, routes) or [conv]]
     bn: Any = block.norm.bn
     scale = bn.weight / (bn.running_var + bn.eps).sqrt()
     shift = bn.bias - bn.running_mean * scale
@@ -152,11 +153,11 @@ def assume_even_sides(fused: nn.Module, odd_depthwise: bool = False) -> None:
     """Fix each centred filter, which is right for inputs in multiples of 32."""
     for parent in list(fused.modules()):
         for name, conv in parent.named_children():
-            if isinstance(conv, CenteredConv2d) and conv.stride == (2, 2):
-                weight = center_filter(conv.weight, [2, 2], [2, 2], list(conv.padding), [1, 1])  # type: ignore[arg-type]
+            if isinstance(conv, CenteredConv2d) and conv.stride in ((2, 2), (4, 4)):
+                weight, padding = centered_taps(conv.weight, [32, 32], conv.stride[0], list(map(int, conv.padding)))
                 extra = int(odd_depthwise and conv.groups > 1 and weight.shape[2:] == (4, 4))
-                plain = _conv(F.pad(weight, (extra, 0, extra, 0)), conv.bias, 2, conv.groups)
-                plain.padding = tuple(side + extra for side in map(int, conv.padding))
+                plain = _conv(F.pad(weight, (extra, 0, extra, 0)), conv.bias, conv.stride[0], conv.groups)
+                plain.padding = tuple(side + extra for side in padding)
                 setattr(parent, name, plain)
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from r2mm.layers.conv import LiftingGConv, PointwiseGConv, R2GConv
+from r2mm.layers.conv import DepthwiseGConv, LiftingGConv, PointwiseGConv, R2GConv
 from r2mm.layers.fields import RELAXED, GConcat, Group, Split
 from r2mm.layers.norm import NormAct
 
@@ -21,13 +21,23 @@ class ConvNormAct(nn.Module):
 
 
 class R2Lifting(ConvNormAct):
-    def __init__(self, in_channels: int, out_fields: int, stride: int = 2, group: Group = RELAXED) -> None:
-        super().__init__(LiftingGConv(in_channels, out_fields, 3, stride, group), out_fields, group.order)
+    def __init__(
+        self, in_channels: int, out_fields: int, stride: int = 2, group: Group = RELAXED, kernel_size: int = 3
+    ) -> None:
+        super().__init__(LiftingGConv(in_channels, out_fields, kernel_size, stride, group), out_fields, group.order)
 
 
 class R2GCBA3x3(ConvNormAct):
     def __init__(self, in_fields: int, out_fields: int, stride: int = 1, group: Group = RELAXED) -> None:
         super().__init__(R2GConv(in_fields, out_fields, 3, stride, group), out_fields, group.order)
+
+
+class LightDown(ConvNormAct):
+    """An ``R2GCBA3x3`` whose depthwise filter comes first, so that the pointwise one runs on the smaller map."""
+
+    def __init__(self, in_fields: int, out_fields: int, stride: int = 2, group: Group = RELAXED) -> None:
+        conv = nn.Sequential(DepthwiseGConv(in_fields, 3, stride, group), PointwiseGConv(in_fields, out_fields, group))
+        super().__init__(conv, out_fields, group.order)
 
 
 class R2GCBA1x1(ConvNormAct):

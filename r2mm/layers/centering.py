@@ -20,6 +20,15 @@ def center_filter(
     return weight
 
 
+def centered_taps(weight: Tensor, size: list[int], stride: int, padding: list[int]) -> tuple[Tensor, list[int]]:
+    """``center_filter``, less the zeros that a stride above 2 leaves around it, and the padding to apply it with."""
+    wide = center_filter(weight, size, [stride, stride], padding, [1, 1])
+    rows, columns = [min(padding[i], (wide.shape[i - 2] - weight.shape[i - 2]) // 2) for i in range(2)]
+    if rows + columns > 0:
+        wide = F.pad(wide, [-columns, -columns, -rows, -rows])
+    return wide, [padding[0] - rows, padding[1] - columns]
+
+
 @torch.fx.wrap  # it branches on the input's size
 def _center_axis(weight: Tensor, axis: int, padded_length: int, stride: int, dilation: int) -> Tensor:
     taps = weight.transpose(axis, -1)

@@ -27,7 +27,7 @@ class R2Net(Part):
     """Gives plain NCHW maps, whose widths are in ``out_channels``.
 
     Args:
-        size: ``'n'``, ``'s'``, ``'m'`` or ``'x'``.
+        size: ``'t'``, ``'n'``, ``'s'``, ``'m'`` or ``'x'``.
         out_indices: The stages to return; 0 to 3 have strides 4 to 32. As in mmdet, the finest is first.
         frozen_stages: 0 freezes the stem, 1 the first stage too, and so on; -1 nothing.
         norm_eval: Keep the norms' statistics fixed while training.
@@ -67,6 +67,7 @@ class R2Net(Part):
         self.size, self.group, self.in_channels = size, Group(**options), check_bands(in_channels)
         self.exact, self.replayable = self.group.exact, not with_cp
         self.stem, self.stages, channels = self.trunk(size, self.group, in_channels)
+        self.has_stride_2 = self.stem.conv.stride == 2
         add_drop_path(self.stages, drop_path_rate)
         self.out_indices = tuple(sorted(set(out_indices)))
         self.out_channels = [channels[i + 1] for i in self.out_indices]
@@ -98,7 +99,10 @@ class R2Net(Part):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def rows(self) -> dict[int, nn.Module]:
-        return dict(enumerate([self.stem, *(row for stage in self.stages for row in stage.children())]))
+        rows = {0: self.stem}
+        for index, stage in enumerate(self.stages):
+            rows |= enumerate(stage.children(), 2 * index + 1)
+        return rows
 
     def _frozen_parts(self) -> list[nn.Module]:
         return [self.stem, *self.stages][: self.frozen_stages + 1]
@@ -119,11 +123,13 @@ class R2Net(Part):
                 "frozen_stages and norm_eval would freeze random weights: give the backbone an init_cfg, "
                 "or set frozen_stages=-1 and norm_eval=False"
             )
-        rows = [row for stage in self.stages[: max(self.out_indices) + 1].children() for row in stage.children()]
-        # The first two rows have the largest maps and little arithmetic, so they are always rebuilt.
-        x = recomputed(nn.Sequential(self.stem, rows[0]), x, random=False)
+        stages = [list(stage.children()) for stage in self.stages[: max(self.out_indices) + 1].children()]
+        entry = nn.Sequential(self.stem, stages[0].pop(0))
+        # Maps at stride 2 are the largest and take little arithmetic, so they are always rebuilt.
+        x = recomputed(entry, x, random=False) if self.with_cp or self.has_stride_2 else entry(x)
         maps = []
-        for row in rows[1:]:
-            x = recomputed(row, x) if self.with_cp else row(x)
+        for rows in stages:
+            for row in rows:
+                x = recomputed(row, x) if self.with_cp else row(x)
             maps.append(x)
-        return tuple(maps[2 * i] if self.channels_last else maps[2 * i].contiguous() for i in self.out_indices)
+        return tuple(maps[i] if self.channels_last else maps[i].contiguous() for i in self.out_indices)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from r2mm.errors import UserError
-from r2mm.layers.blocks import GSPPF, R2GCBA3x3, R2NetBlock, TransferBlock
+from r2mm.layers.blocks import GSPPF, R2NetBlock, TransferBlock
 from r2mm.layers.conv import R2GUp
 from r2mm.layers.fields import PLAIN, Group
 from r2mm.layers.kernels.recompute import recomputed
@@ -82,7 +82,7 @@ class SBDetNeck(PathAggregation):
     ) -> None:
         super().__init__(size, strides, with_cp, options)
         spec, group = look_up(SIZES, size), self.group
-        self.out_channels = [*spec.widths[2:4], spec.neck_width]
+        self.light = spec.light
         fine, middle, coarse, last = (fields_for(w, group) for w in (*spec.widths[2:], spec.neck_width))
         if in_channels and list(in_channels) != [group.order * width for width in (fine, middle, coarse)]:
             raise UserError(
@@ -96,11 +96,16 @@ class SBDetNeck(PathAggregation):
         self.pool = GSPPF(coarse, group)
         self.up = nn.ModuleList([R2GUp(coarse, fine, group), R2GUp(middle, fine, group)])
         self.top_down = nn.ModuleList([block(fine, middle, middle), block(fine, fine, fine)])
-        self.down = nn.ModuleList([R2GCBA3x3(fine, fine, 2, group), R2GCBA3x3(middle, middle, 2, group)])
+        self.down = nn.ModuleList([spec.down(fine, fine, 2, group), spec.down(middle, middle, 2, group)])
         self.bottom_up = nn.ModuleList([block(fine, middle, middle), block(middle, coarse, last)])
-        self.transfer = nn.ModuleList(
-            TransferBlock(fields_for(width, group), width, group) for width in self.out_channels
-        )
+        if spec.light:
+            self.out_channels = [group.order * fields for fields in (fine, middle, last)]
+            self.transfer = nn.ModuleList(nn.Identity() for _ in self.out_channels)
+        else:
+            self.out_channels = [*spec.widths[2:4], spec.neck_width]
+            self.transfer = nn.ModuleList(
+                TransferBlock(fields_for(width, group), width, group) for width in self.out_channels
+            )
 
     @classmethod
     def following(cls, before: Any) -> dict[str, Any]:

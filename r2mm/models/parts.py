@@ -17,6 +17,7 @@ class Part(nn.Module):
         strides: Of those maps, in the input's pixels.
         group: How its maps transform when the image turns.
         exact: Whether it commutes with quarter turns, given maps that do.
+        light: Whether the head after it should have light towers.
         replayable: Whether a training step through it can be captured as a CUDA graph.
     """
 
@@ -26,6 +27,7 @@ class Part(nn.Module):
     strides: tuple[int, ...]
     group: Group
     exact: bool
+    light: bool = False
     replayable: bool = True
 
     @classmethod

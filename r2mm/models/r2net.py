@@ -7,21 +7,29 @@ import torch
 from torch import nn
 
 from r2mm.errors import UserError
-from r2mm.layers.blocks import R2GCBA3x3, R2Lifting, R2NetBlock, Residual
+from r2mm.layers.blocks import LightDown, R2GCBA3x3, R2Lifting, R2NetBlock, Residual
 from r2mm.layers.fields import Group
 
-STRIDES = (2, 2, 2, 2, 2)
+STRIDES: tuple[int, ...] = (2, 2, 2, 2, 2)
 
 
 @dataclass(frozen=True)
 class Size:
     widths: tuple[int, ...]  # fields of the stem and of each stage
-    depths: tuple[int, ...]
+    depths: tuple[int, ...]  # of each stage's block; 0 leaves it out
     neck_width: int  # of the neck's coarsest level; the others have their stage's width
     neck_depth: int
+    strides: tuple[int, ...] = STRIDES  # of the stem and of each stage
+    light: bool = False  # LightDown takes the strides, there are no Transfer Blocks, and the head is separable
+
+    @property
+    def down(self) -> type[LightDown | R2GCBA3x3]:
+        return LightDown if self.light else R2GCBA3x3
 
 
 SIZES = {
+    # Not in the paper. Its stem goes straight to stride 4, as the largest maps cost a CPU the most.
+    "t": Size((8, 16, 32, 48, 64), (0, 2, 2, 1), 96, 1, strides=(4, 1, 2, 2, 2), light=True),
     "n": Size((16, 32, 64, 128, 128), (1, 2, 2, 1), 256, 1),
     "s": Size((32, 64, 128, 256, 256), (1, 2, 2, 1), 512, 1),
     "m": Size((48, 96, 192, 384, 384), (2, 4, 4, 2), 576, 2),
@@ -51,14 +59,16 @@ def add_drop_path(stages: nn.Module, rate: float) -> None:
 
 
 def r2net_trunk(
-    size: str, group: Group, in_channels: int = 3, strides: Sequence[int] = STRIDES
+    size: str, group: Group, in_channels: int = 3, strides: Sequence[int] | None = None
 ) -> tuple[nn.Module, nn.Sequential, list[int]]:
     """The stem, the four stages, and the output channels of all five."""
     spec = look_up(SIZES, size)
     fields = [fields_for(width, group) for width in spec.widths]
-    stem = R2Lifting(in_channels, fields[0], strides[0], group)
+    strides = strides or spec.strides
+    stem = R2Lifting(in_channels, fields[0], strides[0], group, kernel_size=spec.strides[0] + 1)
     stages = nn.Sequential()
     for before, width, depth, stride in zip(fields, fields[1:], spec.depths, strides[1:], strict=False):
-        down = R2GCBA3x3(before, width, stride, group)
-        stages.append(nn.Sequential(down, R2NetBlock(width, width, depth, group)))
+        stages.append(stage := nn.Sequential(spec.down(before, width, stride, group)))
+        if depth:
+            stage.append(R2NetBlock(width, width, depth, group))
     return stem, stages, [width * group.order for width in fields]

@@ -20,6 +20,7 @@ LAYERS = {
     "R2GConv": lambda group: layers.R2GConv(4, 3, group=group),
     "R2GUp": lambda group: layers.R2GUp(4, 3, group),
     "R2GCBA3x3": lambda group: layers.R2GCBA3x3(4, 3, group=group),
+    "LightDown": lambda group: layers.LightDown(4, 3, 1, group),
     "R2GCBA1x1": lambda group: layers.R2GCBA1x1(4, 3, group),
     "R2NetBlock": lambda group: layers.R2NetBlock(4, 4, 2, group),
     "GSPPF": lambda group: layers.GSPPF(4, group),
@@ -62,6 +63,21 @@ def test_strided_layers_are_equivariant_if_centered_or_at_odd_sizes(height, widt
     assert exact == (centered or height % 2 == width % 2 == 1)
 
 
+@given(st.integers(3, 14), st.integers(3, 14))
+def test_a_stem_of_stride_4_is_equivariant_at_any_size_and_fuses(height, width):
+    stem = layers.R2Lifting(3, 2, 4, Group("strict", centered=True), kernel_size=5).double().eval()
+    x = torch.randn(1, 3, height, width, dtype=torch.float64)
+    assert stem(x).shape[2:] == (-(-height // 4), -(-width // 4))
+    assert error(stem, x, in_order=1) < 1e-12
+    torch.testing.assert_close(r2mm.fuse(stem)(x), stem(x))
+
+
+def test_the_small_detector_is_light_throughout():
+    model = sbdet("t", 10, exact=True)
+    assert model.exact and model.bbox_head.light
+    assert sum(p.numel() for p in model.parameters()) == 356_110
+
+
 def test_delta_trains_from_zero_under_an_optimiser_that_gathers_weights_and_biases():
     layer = layers.R2GConv(2, 2, group=AT_ZERO)
     gathered = [getattr(m, name) for m in layer.modules() for name in ("weight", "bias") if hasattr(m, name)]
@@ -89,11 +105,14 @@ def test_autocast_builds_filters_in_float32(dtype):
     assert y.dtype == dtype and all(p.grad.isfinite().all() for p in layer.parameters())
 
 
-@pytest.mark.parametrize(("options", "exact"), [(dict(exact=True), True), (dict(equivariance="strict"), False)])
+@pytest.mark.parametrize(
+    ("options", "exact"),
+    [(dict(exact=True), True), (dict(size="t", exact=True), True), (dict(equivariance="strict"), False)],
+)
 def test_only_the_exact_detector_is_equivariant_at_every_row(options, exact):
     torch.manual_seed(0)
     images = torch.rand(2, 3, 64, 96, dtype=torch.float64)
-    model = fit_norms(sbdet("n", 3, **options).double(), images)
+    model = fit_norms(sbdet(num_classes=3, **options).double(), images)
     errors = equivariance_errors(model, images[:1]).values()
     assert max(errors) < 1e-10 if exact else min(errors) > 0.01
 
@@ -105,12 +124,20 @@ def test_the_exact_detector_has_no_more_parameters(classes):
 
 
 @pytest.mark.parametrize(
-    "options", [dict(exact=True), dict(equivariance="none"), dict(group_order=2), dict(group_order=8)]
+    "options",
+    [
+        dict(exact=True),
+        dict(size="t", exact=True),
+        dict(size="t"),
+        dict(equivariance="none"),
+        dict(group_order=2),
+        dict(group_order=8),
+    ],
 )
 def test_every_form_fuses(options):
     torch.manual_seed(0)
     images = torch.rand(4, 3, 64, 64)
-    model = fit_norms(sbdet("n", 2, **options), images)
+    model = fit_norms(sbdet(num_classes=2, **options), images)
     fused = r2mm.fuse(r2mm.fuse(model, Routes(64, 20, odd_depthwise=True)))
     torch.testing.assert_close(fused(images), model(images), rtol=1e-3, atol=0.02)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())

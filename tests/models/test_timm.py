@@ -11,7 +11,7 @@ from timm.models import create_feature_extractor, group_parameters
 
 import r2mm  # noqa: F401
 
-MODELS = ["r2net_n", "r2net_n_exact", "symnet_n"]
+MODELS = ["r2net_t_exact", "r2net_n", "r2net_n_exact", "symnet_n"]
 every_model = pytest.mark.parametrize("name", MODELS)
 
 
@@ -20,7 +20,7 @@ def images(channels=3, size=(64, 64)):
 
 
 def test_all_names_are_registered():
-    expected = {f"r2net_{size}{form}" for size in "nsmx" for form in ("", "_exact")} | {"symnet_n"}
+    expected = {f"r2net_{size}{form}" for size in "nsmx" for form in ("", "_exact")} | {"r2net_t_exact", "symnet_n"}
     assert set(timm.list_models(["r2net*", "symnet*"])) == expected
 
 
@@ -137,7 +137,9 @@ def test_exact_models_refuse_options_that_break_the_symmetry():
         timm.create_model("r2net_n_exact", group_order=8)
 
 
-@pytest.mark.parametrize(("name", "invariant"), [("r2net_n_exact", True), ("symnet_n", True), ("r2net_n", False)])
+@pytest.mark.parametrize(
+    ("name", "invariant"), [("r2net_t_exact", True), ("r2net_n_exact", True), ("symnet_n", True), ("r2net_n", False)]
+)
 def test_logits_under_quarter_turns_after_training(name, invariant):
     torch.manual_seed(0)
     model = timm.create_model(name, num_classes=2)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from r2mm.layers.centering import center_filter
+from r2mm.layers.centering import centered_taps
 from r2mm.layers.fields import from_fields, to_fields
 from r2mm.layers.kernels.backends import cpu_kernels_for
 from r2mm.layers.kernels.recompute import recomputed
@@ -128,10 +128,12 @@ def dense_filter(weight: Tensor, rolls: Tensor) -> Tensor:
 
 def spatial_conv(x: Tensor, weight: Tensor, stride: int, centered: bool, groups: int = 1) -> Tensor:
     """Convolve with the padding that keeps the size, and about the centre if asked."""
-    padding = weight.shape[2] // 2
+    padding = [weight.shape[2] // 2] * 2
     if centered and stride > 1:
-        weight = center_filter(weight, list(x.shape[2:]), [stride, stride], [padding, padding], [1, 1])
-    return F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, None, stride, padding, 1, groups)
+        weight, padding = centered_taps(weight, list(x.shape[2:]), stride, padding)
+    return F.conv2d(
+        x.contiguous(memory_format=torch.channels_last), weight, None, [stride, stride], padding, [1, 1], groups
+    )
 
 
 def pointwise_conv(x: Tensor, weight: Tensor, rolls: Tensor) -> Tensor:

@@ -18,11 +18,13 @@ from r2mm.models.r2net import STRIDES
 SMALL_INPUT_STRIDES = (1, 1, 1, 2, 2)
 
 
-def resolve_strides(strides: Sequence[int] | None, small_input: bool) -> tuple[int, ...]:
+def resolve_strides(
+    strides: Sequence[int] | None, small_input: bool, usual: Sequence[int] = STRIDES
+) -> tuple[int, ...]:
     """The strides of the stem and the four stages."""
     if strides is None:
-        return SMALL_INPUT_STRIDES if small_input else STRIDES
-    if small_input or len(strides) != 5 or not set(strides) <= {1, 2}:
+        return SMALL_INPUT_STRIDES if small_input else tuple(usual)
+    if small_input or len(strides) != 5 or not (strides[0] in (1, 2, usual[0]) and set(strides[1:]) <= {1, 2}):
         raise UserError(f"give either small_input=True or five strides of 1 or 2, not strides={strides}")
     return tuple(strides)
 
@@ -37,6 +39,7 @@ class StagedClassifier(nn.Module):
     """
 
     exact: bool  # whether a quarter turn leaves the logits unchanged
+    usual_strides = STRIDES
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class StagedClassifier(nn.Module):
         """Weights bring their strides along, unless the model was given strides of its own."""
         if (stored := state_dict.get(f"{prefix}geometry")) is not None:
             (*strides, centered), (*own, own_centered) = stored.tolist(), self.get_buffer("geometry").tolist()
-            if centered != own_centered or tuple(own) not in (STRIDES, tuple(strides)):
+            if centered != own_centered or tuple(own) not in (self.usual_strides, tuple(strides)):
                 raise UserError(f"these weights need strides={tuple(strides)} and centered={bool(centered)}")
             self._set_strides(strides)
         super()._load_from_state_dict(state_dict, prefix, *args)

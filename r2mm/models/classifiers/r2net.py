@@ -11,7 +11,7 @@ from r2mm.errors import UserError
 from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3, TransferBlock
 from r2mm.layers.fields import EXACT, Group, OrientationPool
 from r2mm.models.classifiers.base import StagedClassifier, build, default_cfg, resolve_strides
-from r2mm.models.r2net import SIZES, add_drop_path, r2net_trunk
+from r2mm.models.r2net import SIZES, add_drop_path, look_up, r2net_trunk
 
 
 class R2NetClassifier(StagedClassifier):
@@ -40,10 +40,11 @@ class R2NetClassifier(StagedClassifier):
         group = Group(**{**vars(EXACT), **options}) if exact else Group(**options)
         if exact and not group.exact:
             raise UserError("an exact model needs equivariance='strict', centered=True and group_order=4")
-        strides = resolve_strides(strides, small_input)
+        spec = look_up(SIZES, size)
+        strides = resolve_strides(strides, small_input, spec.strides)
         stem, stages, channels = r2net_trunk(size, group, in_chans, strides)
         add_drop_path(stages, drop_path_rate)
-        width, fields = SIZES[size].widths[-1], channels[-1] // group.order
+        width, fields = spec.widths[-1], channels[-1] // group.order
         transfer = (
             nn.Sequential(R2GCBA3x3(fields, width, group=group), OrientationPool(group.order))
             if exact
@@ -51,7 +52,7 @@ class R2NetClassifier(StagedClassifier):
         )
         final = nn.Sequential(transfer, ConvNormAct(nn.Conv2d(width, 1280, 1, bias=False), 1280))
         super().__init__(stem, stages, final, channels, strides, 1280, in_chans, num_classes, global_pool, drop_rate)
-        self.exact = exact
+        self.exact, self.usual_strides = exact, spec.strides
 
 
 def _mnist_cfg(name: str) -> dict[str, Any]:
@@ -63,6 +64,11 @@ _TRAINED: dict[str, Any] = {name: _mnist_cfg(name) for name in ("r2net_n.mnist",
 # The star keeps the bare name untrained, with timm's usual input and classes.
 _UNTRAINED = ["r2net_n.untrained*", "r2net_s", "r2net_m", "r2net_x", *(f"r2net_{size}_exact" for size in SIZES)]
 default_cfgs = generate_default_cfgs(_TRAINED | {name: default_cfg("stem.conv") for name in _UNTRAINED})
+
+
+@register_model
+def r2net_t_exact(pretrained: bool = False, **options: Any) -> nn.Module:
+    return build(R2NetClassifier, "r2net_t_exact", pretrained, size="t", exact=True, **options)
 
 
 @register_model

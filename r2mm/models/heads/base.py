@@ -26,6 +26,7 @@ class DenseHead(Part):
         class_width: The class towers' channels, which otherwise grow with the classes.
         box_slope: How fast the first side logits fall with distance. At 0, as in YOLOv8, every box starts
             15 cells wide, and short runs spend many of their steps shrinking them. The default is ``BOX_SLOPE``.
+        light: Separable and shallower towers, which follow a light neck.
         train_cfg: ``dict(assigner=dict(topk=10, alpha=0.5, beta=6))``.
         test_cfg: ``score_thr``, ``nms=dict(iou_threshold=...)`` and ``max_per_img``.
         losses: Gains, such as ``loss_cls=dict(loss_weight=0.5)``.
@@ -42,6 +43,7 @@ class DenseHead(Part):
         strides: Sequence[int] = (8, 16, 32),
         class_width: int | None = None,
         box_slope: float | None = None,
+        light: bool = False,
         train_cfg: Mapping | None = None,
         test_cfg: Mapping | None = None,
         **losses: Mapping,
@@ -53,6 +55,7 @@ class DenseHead(Part):
         nms_settings(test_cfg)
         self.num_classes, self.strides, self.test_cfg = num_classes, tuple(strides), test_cfg
         self.assigner, self.gains = Assigner.from_config(train_cfg), self._gains(losses)
+        self.light = light
         box_width = max(64, widths[0] // 4)
         class_width = class_width or self.default_class_width(widths[0])
         self.box_towers = nn.ModuleList(
@@ -68,7 +71,7 @@ class DenseHead(Part):
 
     @classmethod
     def following(cls, before: Any) -> dict[str, Any]:
-        return stated(before, in_channels="out_channels", strides="strides")
+        return stated(before, in_channels="out_channels", strides="strides", light="light")
 
     def _gains(self, losses: Mapping[str, Mapping]) -> dict[str, float]:
         gains = {"loss_cls": CLASS_GAIN, **self.CODER.GAINS}
@@ -82,7 +85,7 @@ class DenseHead(Part):
         return gains
 
     def default_class_width(self, in_channels: int) -> int:
-        return max(in_channels, min(self.num_classes, 100))
+        return max(in_channels // 4 if self.light else in_channels, min(self.num_classes, 100))
 
     def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
         """The box tower up to its last layer, ending in ``width`` channels."""

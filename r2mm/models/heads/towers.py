@@ -8,17 +8,13 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.layers.blocks import ConvNormAct, R2GCBA3x3
-from r2mm.layers.conv import FullGConv, PointwiseGConv
+from r2mm.layers.conv import FullGConv, PointwiseGConv, R2GConv
 from r2mm.layers.fields import EXACT, PLAIN, OrientationPool
 from r2mm.layers.kernels.routes import dense_filter
 from r2mm.layers.symmetric import SymmetricConv2d
 from r2mm.models.heads.base import DenseHead
 from r2mm.models.heads.boxes import BoxCoder
 from r2mm.models.heads.upright import BINS, UprightCoder
-
-
-def _conv3x3(in_channels: int, out_channels: int) -> nn.Module:
-    return ConvNormAct(nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False), out_channels)
 
 
 class SBDetHead(DenseHead):
@@ -28,12 +24,17 @@ class SBDetHead(DenseHead):
     CODER: ClassVar[BoxCoder] = UprightCoder()
     group, exact = PLAIN, False
 
+    def layer(self, in_channels: int, width: int) -> nn.Module:
+        if self.light:
+            return R2GCBA3x3(in_channels, width, group=PLAIN)
+        return ConvNormAct(nn.Conv2d(in_channels, width, 3, padding=1, bias=False), width)
+
     def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
-        return [_conv3x3(in_channels, width), _conv3x3(width, width)]
+        return [self.layer(in_channels, width), self.layer(width, width)]
 
     def class_tower(self, in_channels: int, width: int) -> nn.Sequential:
         logits = nn.Conv2d(width, self.num_classes, 1)
-        return nn.Sequential(_conv3x3(in_channels, width), _conv3x3(width, width), logits)
+        return nn.Sequential(self.layer(in_channels, width), self.layer(width, width), logits)
 
     def box_output(self, width: int) -> nn.Module:
         return nn.Conv2d(width, 4 * BINS, 1)
@@ -69,17 +70,15 @@ class SBDetExactHead(SBDetHead):
             raise UserError(f"{cls.__name__} needs group convolutions with group_order=4")
         return super().following(before)
 
-    def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
-        fields = width // 4
-        return [ConvNormAct(FullGConv(before, fields, group=EXACT), fields, 4) for before in (in_channels // 4, fields)]
+    def layer(self, in_channels: int, width: int) -> nn.Module:
+        conv = (R2GConv if self.light else FullGConv)(in_channels // 4, width // 4, group=EXACT)
+        return ConvNormAct(conv, width // 4, 4)
 
     def box_output(self, width: int) -> nn.Module:
         return SideLogits(width // 4)
 
     def class_tower(self, in_channels: int, width: int) -> nn.Sequential:
-        return nn.Sequential(
-            R2GCBA3x3(in_channels // 4, width, group=EXACT),
-            OrientationPool(4),
-            ConvNormAct(SymmetricConv2d(width, width, 3, padding=1, bias=False), width),
-            nn.Conv2d(width, self.num_classes, 1),
-        )
+        tower = nn.Sequential(R2GCBA3x3(in_channels // 4, width, group=EXACT), OrientationPool(4))
+        if not self.light:
+            tower.append(ConvNormAct(SymmetricConv2d(width, width, 3, padding=1, bias=False), width))
+        return tower.append(nn.Conv2d(width, self.num_classes, 1))
