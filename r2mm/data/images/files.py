@@ -10,6 +10,7 @@ import numpy as np
 from r2mm.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".btf", ".svs", ".bmp", ".webp")
+_WRITTEN_AS = {".jfif": ".jpg", ".btf": ".tif", ".svs": ".tif"}
 
 
 def list_files(folder: str | Path) -> Iterator[str]:
@@ -43,7 +44,7 @@ def write_image(path: str | Path, rgb: np.ndarray) -> None:
     path = Path(path)
     if not is_image(path.name):
         raise UserError(f"{path}: an image's name must end in one of {', '.join(IMAGE_SUFFIXES)}")
-    suffix = path.suffix.lower().replace(".jfif", ".jpg")
+    suffix = _WRITTEN_AS.get(path.suffix.lower(), path.suffix.lower())
     encoded, data = cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
     if not encoded:
         raise UserError(f"{path}: {rgb.shape[1]} × {rgb.shape[0]} is too large for this format; use PNG")

@@ -1,6 +1,8 @@
 """Where an image lies on the map. rasterio and pyproj are imported only for images that lie on one."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -71,16 +73,33 @@ def has_sidecar(path: str) -> bool:
     return any((image.parent / (image.stem + ending)).exists() for ending in endings)
 
 
-def read_georeference(path: str) -> Georeference | None:
+@contextmanager
+def _opened_by_gdal(path: str) -> Iterator[Any]:
     import rasterio
 
     with blamed_on(path, "its map coordinates cannot be read"), warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         with rasterio.open(Path(path).absolute()) as dataset:
-            transform, crs = dataset.transform, dataset.crs
+            yield dataset
+
+
+def nodata_beside(path: str) -> float | None:
+    """A GIS that leaves an image unchanged records its no-data value in a file beside it."""
+    beside = Path(f"{path}.aux.xml")
+    if not beside.exists() or b"NoDataValue" not in beside.read_bytes():
+        return None
+    with _opened_by_gdal(path) as dataset:
+        return dataset.nodata
+
+
+def read_georeference(path: str) -> Georeference | None:
+    from rasterio import CRS
+
+    with _opened_by_gdal(path) as dataset:
+        transform, crs = dataset.transform, dataset.crs
         if transform.is_identity or transform.is_degenerate:
             return None
         if not crs and (beside := Path(path).with_suffix(".prj")).exists():
-            crs = rasterio.CRS.from_wkt(beside.read_text(errors="replace"))
+            crs = CRS.from_wkt(beside.read_text("utf-8-sig", errors="replace"))
         is_on_earth = crs and (crs.is_projected or crs.is_geographic)
         return Georeference(tuple(transform)[:6], crs.to_wkt(version="WKT2_2019") if is_on_earth else None)

@@ -16,7 +16,7 @@ def sample(raster: Raster, grid: int, read: Callable[[Window], np.ndarray] | Non
     """(n, bands) pixels spread over the image. A large scene gives `grid` × `grid` patches, and is not read whole."""
     read, width, height = read or raster.read, raster.width, raster.height
     if not raster.is_windowed or width * height <= (grid * 256) ** 2:
-        step = max(int((width * height) ** 0.5) // _SAMPLE_SIDE, 1)
+        step = max(int((width * height) ** 0.5) // min(grid * _PATCH, _SAMPLE_SIDE), 1)
         parts = [read((0, 0, width, height))[::step, ::step]]
     else:
         lefts, tops = (((np.arange(grid) + 0.5) / grid * side).astype(int).tolist() for side in (width, height))
@@ -30,9 +30,11 @@ def valid(pixels: np.ndarray) -> np.ndarray:
 
 
 def is_mask_like(band: np.ndarray) -> bool:
-    """Whether nearly all of a band is at zero or at its top, as alpha is and a measurement is not."""
+    """Whether a band is flat, or mostly opaque where it is not clear, as alpha is and a measurement is not."""
     values = valid(band)
-    return not values.size or bool(np.mean((values == 0) | (values == values.max())) > 0.9)
+    if not values.size or values.min() == (top := values.max()):
+        return True
+    return float(top) in (1, 255, 65535) and bool(np.mean(values[values != 0] == top) > 0.8)
 
 
 def percentile_range(values: np.ndarray) -> Range:
@@ -48,20 +50,33 @@ def percentile_range(values: np.ndarray) -> Range:
 def bit_range(raster: Raster, bands: list[int]) -> Range:
     """The smallest usual range that holds all but the outliers: 0 to 1, or that of 8, 9, 10... bits.
 
-    Every pixel is counted, so the answer is the same when the image is turned.
+    Hot rows and columns are outliers too. Every pixel is counted, so the answer is the same when the image is turned.
     """
     keep = int(raster.width * raster.height * len(bands) * OUTLIERS) + len(bands) + 1
-    highest, lowest, count = np.empty(0), np.empty(0), 0
-    for window in raster.blocks():
-        pixels = raster.read(window)
-        values = valid(pixels if len(bands) == raster.bands else pixels[..., bands])
+    highest, lowest, count, solid = np.empty(0), np.empty(0), 0, 0.0
+    for left, top, right, bottom in raster.blocks():
+        pixels = raster.read((left, top, min(right + 1, raster.width), min(bottom + 1, raster.height)))
+        pixels = pixels if bands == list(range(raster.bands)) else pixels[..., bands]
+        solid = max(solid, _highest_square(np.ma.filled(pixels, 0)))
+        values = valid(pixels[: bottom - top, : right - left])
         count += values.size
         highest = _largest(highest, values, keep)
         lowest = _largest(lowest, -values[values < 0].astype(float), keep)
     skipped = int(count * OUTLIERS) + (len(bands) if count > 100 * len(bands) else 0)
     high, low = (float(np.sort(end)[-1 - skipped]) if len(end) > skipped else 0.0 for end in (highest, lowest))
-    # Resampling leaves some values of a 0-to-1 image a little over 1.
-    return -low, 1.0 if raster.dtype.kind == "f" and high < 2 else 2.0 ** max(int(high).bit_length(), 8) - 1
+    if 0 < solid * 4 < high:
+        high = solid
+    if raster.dtype.kind == "f" and high < 2:  # resampling leaves some values of a 0-to-1 image a little over 1
+        return -low, 1.0
+    if raster.dtype.kind == "f" and low > 1 and high < 8:  # standardised by a mean and a deviation
+        return -low, high
+    return -low, 2.0 ** max(int(high).bit_length(), 8) - 1
+
+
+def _highest_square(pixels: np.ndarray) -> float:
+    """The highest value that a square of 2 × 2 pixels reaches everywhere."""
+    rows = np.minimum(pixels[1:], pixels[:-1])
+    return float(np.minimum(rows[:, 1:], rows[:, :-1]).max(initial=0))
 
 
 def _largest(kept: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
@@ -79,8 +94,10 @@ def is_far_from(values: np.ndarray, expected: Range) -> bool:
     if not values.size:
         return False
     (low, middle, high), top = np.quantile(values.astype(float), [0.001, 0.5, 0.999]), max(map(abs, expected))
-    if values.dtype.kind == "f" and top > 100 and -2 < low < high < 2 and (values % 1).any():
-        return True
+    if values.dtype.kind == "f" and low < high:
+        is_normalised = top > 100 and max(-low, high) < 3 and (values % 1).any()
+        if is_normalised or 0 < high * 4 < expected[0]:
+            return True
     return bool(middle > 4 * top or (top < 2 and high > 50))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ def read_layout(path: str) -> Layout:
         key = tiff.pages.first
         if key.imagedepth > 1:
             raise UserError(f"{path}: a volume in one page; save it as a stack of pages")
+        if _has_lost_pages(tiff):
+            raise UserError(f"{path}: the TIFF data is cut short")
         if not tiff.pages.is_multipage and not key.is_imagej and not key.is_ome:
             return Layout(key, [{}], [[Page(key)]], _mask_beside(path), None)
         images = [series for series in tiff.series if not series.keyframe.is_mask]
@@ -41,7 +44,7 @@ def read_layout(path: str) -> Layout:
         axes, shape = "R" + main.axes[:outer], (len(alike), *main.shape[:outer])
         if main.size != math.prod(shape[1:]) * key.size:
             axes, shape = "Q", (len(pages),)
-        if key.is_imagej and tiff.imagej_metadata.get("images", 1) > len(pages) * key.samplesperpixel:
+        if key.is_imagej and (tiff.imagej_metadata or {}).get("images", 1) > len(pages) * key.samplesperpixel:
             raise UserError(f"{path}: the TIFF data is cut short")
         planes, order = _planes(axes, shape)
         masks = [series.keyframe for series in tiff.series if series.keyframe.is_mask and _area(series) == _area(main)]
@@ -55,6 +58,13 @@ def read_layout(path: str) -> Layout:
             _pixel_size(tiff),
             is_sideways,
         )
+
+
+def _has_lost_pages(tiff: tifffile.TiffFile) -> bool:
+    """Whether the last page points past the end of the file. tifffile only logs that, and gives fewer pages."""
+    file, place = tiff.filehandle, tiff.pages.next_page_offset
+    file.seek(place or file.size)
+    return int.from_bytes(file.read(tiff.tiff.offsetsize), "little" if tiff.byteorder == "<" else "big") > file.size - 2
 
 
 def _area(series: Any) -> int:
@@ -105,6 +115,8 @@ def _pixel_size(tiff: tifffile.TiffFile) -> float | None:
         size, unit = float(pixels.get("PhysicalSizeX", 0)), pixels.get("PhysicalSizeXUnit", "um")
     elif tiff.is_imagej and "XResolution" in key.tags and key.resolution[0]:
         size, unit = 1 / key.resolution[0], str((tiff.imagej_metadata or {}).get("unit"))
+    elif key.is_svs and (stated := re.search(r"MPP = ([\d.]+)", key.description)):
+        size, unit = float(stated[1]), "um"
     else:
         return None
     for micro in ("\\u00b5", "µ", "μ"):

@@ -71,6 +71,7 @@ def _is_alpha(rasters: list[Raster]) -> bool:
 
 
 def _ranges(rasters: list[Raster], indices: list[int], are_shared: bool) -> tuple[Range, ...]:
+    rasters = [raster.alpha_as_band() if raster.has_alpha and 3 in indices else raster for raster in rasters]
     samples = [_pixels(raster)[:, indices if raster.bands > 1 else [0] * len(indices)] for raster in rasters]
     pooled = np.ma.concatenate(samples)
     if are_shared:

@@ -55,7 +55,9 @@ class Page:
     def __init__(self, page: Any, offset: int | None = None) -> None:
         self._page, self._key, self._path = page, page.keyframe, page.parent.filehandle.path
         key = self._key
-        self._decoder = key.decode  # made now, as it may need the open file
+        if key.shaped[0] > 1:  # or tifffile would decode a JPEG piece of one band as RGB
+            key.is_jfif = True
+        self._decoder, self.colormap = key.decode, key.colormap  # now, as they need the open file
         self._offset = page.dataoffsets[0] if offset is None and key.is_final else offset
         self.piece = (key.tilewidth, key.tilelength) if key.is_tiled else (key.imagewidth, key.rowsperstrip)
         if self._offset is not None:

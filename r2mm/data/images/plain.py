@@ -1,5 +1,6 @@
 """JPEG, PNG, BMP and WebP, which are decoded whole. Pillow reads their headers."""
 
+import logging
 import os
 import struct
 from collections.abc import Callable
@@ -8,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-import imagecodecs
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from r2mm.data.images.georeference import Georeference, has_sidecar, read_georeference
+from r2mm.data.images.jpeg import decode_jpeg
 from r2mm.data.images.memory import pil_pixels
 from r2mm.data.images.raster import Raster, Window, blamed_on
 from r2mm.errors import UserError
@@ -26,14 +27,17 @@ _PLUGINS: dict[bytes, Callable[[BinaryIO], Image.Image]] = {
 }
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 
+# libpng would warn of an odd colour profile at each reading. Damaged pixels are errors, not warnings.
+logging.getLogger("imagecodecs").addFilter(lambda record: not record.getMessage().startswith("PNG warning"))
+
 
 class PlainRaster(Raster):
     def __init__(self, path: str, file: BinaryIO, start: bytes) -> None:
-        self._plugin = next((plugin for signature, plugin in _PLUGINS.items() if start.startswith(signature)), None)
-        if self._plugin is None:
+        plugin = next((plugin for signature, plugin in _PLUGINS.items() if start.startswith(signature)), None)
+        if plugin is None:
             raise UserError(f"{path}: {'not a JPEG, PNG, TIFF, BMP or WebP image' if start else 'the file is empty'}")
         file.seek(0)
-        image = self._plugin(file)
+        self._plugin, image = plugin, plugin(file)
         if getattr(image, "n_frames", 1) > 1:
             raise UserError(f"{path}: an animation of several frames; save each frame as its own image")
         self._format, self._mode, self._header_end = str(image.format), image.mode, file.tell()
@@ -68,13 +72,12 @@ class PlainRaster(Raster):
                 return pil_pixels(self._plugin(file))
         data = Path(self.name).read_bytes()
         if self._format == "JPEG":
-            return self._decode_jpeg(data)
-        return imagecodecs.png_decode(data) if self._format == "PNG" else imagecodecs.webp_decode(data)
+            if not self._ends_well and data.find(_END_MARKERS["JPEG"], self._header_end) < 0:
+                raise ValueError("it has no end marker")
+            return decode_jpeg(data, self.bands == 1)
+        import imagecodecs
 
-    def _decode_jpeg(self, data: bytes) -> np.ndarray:
-        if not self._ends_well and data.find(_END_MARKERS["JPEG"], self._header_end) < 0:
-            raise ValueError("it has no end marker")  # the decoder would fill the rest with grey
-        return imagecodecs.jpeg8_decode(data)
+        return imagecodecs.png_decode(data) if self._format == "PNG" else imagecodecs.webp_decode(data)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 1_000_000_000  # of what is decoded in one piece
 BLOCK_VALUES = 1 << 23  # read at a time, in a pass over a whole image
+_FILL = -9999  # the usual no-data value, whose tag is often lost
 Window = tuple[int, int, int, int]  # left, top, right, bottom; the last two are exclusive
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation: cv2.flip's code, after any transpose
@@ -56,6 +57,10 @@ class Raster:
     def plane(self, index: int) -> "Raster":
         return [self][index]
 
+    def alpha_as_band(self) -> "Raster":
+        """The image for a model that takes its fourth band, which then marks no pixel as no-data."""
+        return self
+
     def projection(self, kind: str) -> "Raster":
         """The "max" or "mean" of all the planes."""
         if kind not in ("max", "mean"):
@@ -68,11 +73,11 @@ class Raster:
         left, top, right, bottom = window = self.inside(window)
         self.refuse_size(right - left, bottom - top)
         pixels = self._read(window)
-        if pixels.dtype.kind == "f":
+        if pixels.dtype.kind in "if":
             values = np.asarray(pixels)
-            limit = min(1e38, float(np.finfo(values.dtype).max))  # beyond it is a fill value that lost its tag
-            if not -limit <= values.min() <= values.max() <= limit:
-                return masked(pixels, ~(np.abs(values) <= limit))
+            limit = min(1e38, float(np.finfo(np.result_type(values, np.float16)).max))  # beyond it are fill values
+            if not _FILL < float(values.min()) <= float(values.max()) <= limit:
+                return masked(pixels, ~(np.abs(values) <= limit) | (values == np.float32(_FILL)))
         return pixels
 
     def _read(self, window: Window) -> np.ndarray:
@@ -102,6 +107,8 @@ class Raster:
             raise UserError(
                 f"{self.name}: a stack of {len(self.planes)} planes ({', '.join(self.planes[0])}), so labels on it "
                 "are ambiguous; save each plane, or a projection, as its own image"
+                + "; if the pages are channels, mark them so, as OME-TIFF and ImageJ do"
+                * ("page" in self.planes[0])
             )
 
     def refuse_size(self, width: int, height: int) -> None:

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF
 
-from r2mm.data.images.georeference import Georeference, has_sidecar, read_georeference
+from r2mm.data.images.georeference import Georeference, has_sidecar, nodata_beside, read_georeference
 from r2mm.data.images.intensity import is_mask_like, sample
 from r2mm.data.images.layout import Layout, read_layout
 from r2mm.data.images.raster import Raster, Window, blamed_on, masked
@@ -54,9 +54,18 @@ class TiffRaster(Raster):
         self.is_windowed = piece[0] < width or piece[1] < height
         self.piece = piece[::-1] if self.orientation > 4 else piece
         self.refuse_size(*piece)
+        self._nodata, tag = nodata_beside(path), key.tags.valueof("GDAL_NODATA")
+        if self._nodata is None and tag not in (None, ""):
+            self._nodata = float(str(tag).replace(",", "."))
+        self._alpha_masks: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TiffRaster, (self.name, self._index)
+        return TiffRaster, (self.name, self._index), {"_alpha_masks": self._alpha_masks}
+
+    def alpha_as_band(self) -> Raster:
+        raster = TiffRaster(self.name, self._index, self._layout)
+        raster._alpha_masks = False
+        return raster
 
     def plane(self, index: int) -> Raster:
         return TiffRaster(self.name, index, self._layout) if len(self.planes) > 1 else super().plane(index)
@@ -82,13 +91,15 @@ class TiffRaster(Raster):
             return pixels
         clear = np.asarray(pixels)[..., -1:] == 0
         pixels = pixels[..., : self.bands]
-        return masked(pixels, clear) if clear.any() and self._alpha_is_mask else pixels
+        return masked(pixels, clear) if clear.any() and self._alpha_is_mask() else pixels
 
-    @cached_property
     def _alpha_is_mask(self) -> bool:
         """As around an orthomosaic. But GDAL calls near-infrared alpha, and some cameras leave it all zero."""
-        alpha = np.asarray(sample(self, 8, self._read_with_alpha))[:, -1]
-        return is_mask_like(alpha) and (alpha.any() or any(tag in self._layout.key.tags for tag in _GEO_TAGS))
+        if self._alpha_masks is None:
+            alpha = np.asarray(sample(self, 8, self._read_with_alpha))[:, -1]
+            is_placed = any(tag in self._layout.key.tags for tag in _GEO_TAGS)
+            self._alpha_masks = is_mask_like(alpha) and (bool(alpha.any()) or is_placed)
+        return self._alpha_masks
 
     def _read_with_alpha(self, window: Window) -> np.ndarray:
         window = self.stored(window)
@@ -110,9 +121,8 @@ class TiffRaster(Raster):
         return channels[0] if len(channels) == 1 else join(channels, axis=2)
 
     def _missing(self, stored: np.ndarray) -> np.ndarray:
-        missing = np.ma.getmask(stored)
-        if (text := self._layout.key.tags.valueof("GDAL_NODATA")) not in (None, ""):
-            value = float(str(text).replace(",", "."))
+        missing: Any = np.ma.getmask(stored)
+        if (value := self._nodata) is not None:
             with np.errstate(over="ignore"):
                 equal = np.asarray(stored) == value
             # Zero, and any 8-bit value, also occurs in one band of a real colour.
@@ -125,7 +135,7 @@ class TiffRaster(Raster):
         """Values that grow with brightness, in grey or RGB where the file has another way to say colours."""
         key, photometric = self._layout.key, self._photometric
         if photometric == PHOTOMETRIC.PALETTE:
-            colours = key.colormap.T
+            colours = self._pages[0].colormap.T
             return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8).take(pixels[..., 0], axis=0)
         white = (
             1 if pixels.dtype.kind == "f" else 2 ** (int(np.max(key.bitspersample)) - (pixels.dtype.kind == "i")) - 1

@@ -1,9 +1,10 @@
 """An image as a model sees it: its bands, from 0 to 255."""
 
+import threading
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
+import cv2
 import numpy as np
 
 from r2mm.data.images.intensity import Range, bit_range, is_far_from, sample, scale, valid
@@ -26,18 +27,30 @@ class View:
     def __init__(self, raster: Raster, bands: Bands) -> None:
         raster.refuse_stack()
         self.raster, self.bands, self.width, self.height = raster, bands, raster.width, raster.height
+        self._decoded: Raster | None = None
+        self._lock = threading.Lock()  # not cached_property's, which before Python 3.12 all views would share
         self._indices = self._match_bands()
+        if raster.has_alpha and raster.may_mislabel_alpha and 3 in self._indices:
+            self.raster, self._decoded = raster.alpha_as_band(), None
         self._ranges = None if raster.dtype == np.uint8 else self._match_ranges()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
+        return vars(self) | {"_decoded": None, "_lock": None}
 
-    @cached_property
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
     def _source(self) -> Raster:
+        """What windows are cut from: the file, or else its pixels, which are decoded once and kept."""
         raster = self.raster
         # A small deep image is read for its range anyway.
         is_small = raster.dtype != np.uint8 and self.width * self.height * raster.bands <= BLOCK_VALUES
-        return raster if raster.is_windowed and not is_small else ArrayRaster(raster.read(), raster.name)
+        if raster.is_windowed and not is_small:
+            return raster
+        with self._lock:
+            self._decoded = self._decoded or ArrayRaster(raster.read(), raster.name)
+            return self._decoded
 
     def read(self, window: Window | None = None) -> np.ndarray:
         """A window is (left, top, right, bottom), inside the image."""
@@ -71,7 +84,7 @@ class View:
             grey = (pixels @ _LUMA)[..., None]
             pixels = grey.clip(0, 255) if self._ranges else grey.round().astype(np.uint8)
         if pixels.shape[2] < self.bands.channels:
-            return np.concatenate([pixels] * self.bands.channels, axis=2)
+            return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
         return np.ascontiguousarray(pixels)
 
     def _match_bands(self) -> list[int]:
@@ -101,6 +114,8 @@ class View:
             return [bit_range(self._source, self._indices)] * count
         low, high = min(low for low, _ in recorded), max(high for _, high in recorded)
         values = valid(sample(self._source, 2)[:, self._indices])
+        if not values.size or is_far_from(values, (low, high)):  # a few patches of a scene may all be sea, or empty
+            values = valid(sample(self._source, 16)[:, self._indices])
         if is_far_from(values, (low, high)):
             raise UserError(
                 f"{self.raster.name} has values from {values.min():.5g} to {values.max():.5g}, but the model was "
