@@ -168,3 +168,20 @@ def test_listing_skips_hidden_files_and_circular_links(tmp_path):
         write_image(tmp_path / name, PIXELS)
     (tmp_path / "a" / "up").symlink_to(tmp_path)
     assert list_images(tmp_path) == [tmp_path / "a/c.png", tmp_path / "b.JPG"]
+
+
+def test_a_damaged_png_is_named_and_an_odd_profile_is_not(tmp_path, caplog):
+    Image.fromarray(PIXELS).save(path := tmp_path / "a.png", icc_profile=b"junk" * 50)
+    np.testing.assert_array_equal(read_image(path), PIXELS)
+    assert not caplog.records
+    data = path.read_bytes()
+    path.write_bytes(data[:1500] + bytes(4) + data[1504:])
+    with pytest.raises(UserError, match=r"a\.png: the PNG data is cut short or damaged"):
+        read_image(path)
+
+
+@pytest.mark.parametrize(("mode", "bits"), [("P", 2), ("P", 8), ("L", 8), ("RGB", 8)])
+def test_a_png_with_a_transparent_colour(tmp_path, mode, bits):
+    image = Image.fromarray(PIXELS).quantize(4).convert(mode)
+    image.save(tmp_path / "a.png", bits=bits, transparency=(0, 0, 0) if mode == "RGB" else 0)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), image.convert("RGB"))
