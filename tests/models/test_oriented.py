@@ -63,10 +63,11 @@ def small_head(kind):
     return kind(num_classes=2, in_channels=16, strides=(8,)), [torch.randn(1, 16, 8, 8)]
 
 
-def detector(head="SBDetExactOrientedHead"):
+def detector(size):
     """With the norms' statistics of a batch, so that the maps do not fade away."""
-    backbone = dict(type="R2Net", equivariance="strict", centered=True)
-    net = build_detector(dict(backbone=backbone, neck=dict(type="SBDetNeck"), bbox_head=dict(type=head, num_classes=2)))
+    backbone = dict(type="R2Net", size=size, equivariance="strict", centered=True)
+    head = dict(type="SBDetExactOrientedHead", num_classes=2)
+    net = build_detector(dict(backbone=backbone, neck=dict(type="SBDetNeck"), bbox_head=head))
     for module in net.modules():
         if hasattr(module, "momentum"):
             module.momentum = 1.0
@@ -162,8 +163,9 @@ def test_the_loss_never_reads_a_tensors_values():
 
 
 @pytest.mark.parametrize(("dtype", "pixels"), [(torch.float64, 1e-9), (torch.float32, 0.05)])
-def test_corners_turn_exactly_with_the_image(dtype, pixels):
-    net, image = detector().to(dtype), torch.rand(1, 3, 64, 96, dtype=dtype)
+@pytest.mark.parametrize("size", ["t", "n"])
+def test_corners_turn_exactly_with_the_image(size, dtype, pixels):
+    net, image = detector(size).to(dtype), torch.rand(1, 3, 64, 96, dtype=dtype)
     assert net.exact and net.box_type == "oriented"
     upright, turned = (corners(net(x)[0][0]) for x in (image, image.rot90(1, (2, 3))))
     levels = torch.arange(len(upright)).split([96, 24, 6])
@@ -175,7 +177,7 @@ def test_corners_turn_exactly_with_the_image(dtype, pixels):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_fused_model_agrees_in_torch_onnx_runtime_and_openvino():
-    net, images, file = detector(), torch.rand(2, 3, 64, 96), io.BytesIO()
+    net, images, file = detector("t"), torch.rand(2, 3, 64, 96), io.BytesIO()
     fused, (boxes, scores) = fuse(net), net(images)
     assert not any(isinstance(module, OrientedOutput) for module in fused.modules())
     torch.onnx.export(fuse(net, Routes()), (images,), file, opset_version=17, dynamo=False, input_names=["images"])

@@ -72,7 +72,8 @@ class OrientedCoder(BoxCoder):
     """Boxes are the centre, the long side, the short side, and the long side's angle in [−π/2, π/2)."""
 
     COLUMNS = 5
-    GAINS: ClassVar[dict[str, float]] = {"loss_box": 7.5, "loss_angle": 1.0}
+    # Near a match, these pull about as hard as 7.5 × (1 − IoU) does on upright boxes.
+    GAINS: ClassVar[dict[str, float]] = {"loss_box": 15.0, "loss_angle": 1.5}
 
     def decode(self, outputs: Tensor, centers: Tensor, cells: Tensor) -> Tensor:
         a, b, size, c, d = outputs[..., 2:].split(1, -1)
