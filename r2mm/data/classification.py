@@ -11,9 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from r2mm.data.formats.folder import Folder, class_name, name_of, read_bytes, read_lines
+from r2mm.data.copies import fingerprint
+from r2mm.data.formats.files import class_name, name_of, read_bytes, read_lines
+from r2mm.data.formats.folder import Folder
 from r2mm.data.images import check_image
-from r2mm.data.samples import FILLER_WORDS, SplitData, relative_path, split_named
+from r2mm.data.samples import SplitData
+from r2mm.data.splits import FILLER_WORDS, split_named
 from r2mm.errors import UserError
 
 MAX_ARRAY_BYTES = 2_000_000_000
@@ -49,10 +52,15 @@ class ClassifiedImages(SplitData[ClassifiedSplit]):
     def _labels(self, split: ClassifiedSplit) -> np.ndarray:
         return split.labels
 
-    def _names(self, split: ClassifiedSplit) -> list[str]:
-        if isinstance(split.images, list):
-            return [relative_path(path, self.root) for path in split.images]
-        return [f"{index:06}" for index in range(len(split))]
+    def _files(self, split: ClassifiedSplit) -> list[str]:
+        return split.images if isinstance(split.images, list) else []
+
+    def names(self, split: ClassifiedSplit | str) -> list[str]:
+        return super().names(split) or [f"{index:06}" for index in range(len(self._given(split)))]
+
+    def fingerprints(self, split: ClassifiedSplit | str) -> list[int]:
+        images = self._given(split).images
+        return super().fingerprints(split) if isinstance(images, list) else [fingerprint(x.tobytes()) for x in images]
 
     def _groups(self, split: ClassifiedSplit) -> list[int]:
         return split.labels.tolist()

@@ -38,6 +38,7 @@ def summarize(data: LabelledImages | ClassifiedImages) -> dict[str, Any]:
     return {
         "root": str(data.root),
         "layout": data.layout,
+        **({"box_type": data.box_type} if isinstance(data, LabelledImages) else {}),
         "classes": list(data.classes),
         "splits": splits,
         "problems": list(data.problems),
@@ -45,18 +46,18 @@ def summarize(data: LabelledImages | ClassifiedImages) -> dict[str, Any]:
 
 
 def _describe_boxes(samples: list[Sample], without_area: dict[str, int]) -> dict[str, Any]:
-    boxes = np.concatenate([np.empty((0, 4)), *(sample.boxes for sample in samples)])
+    areas = np.concatenate([np.empty(0), *(sample.shapes.areas for sample in samples)])
     left_out = sum(without_area.get(sample.path, 0) for sample in samples)
     crowd = sum(int(sample.crowd.sum()) for sample in samples)
     return {
-        "empty_images": sum(not len(sample.boxes) for sample in samples),
-        "boxes": len(boxes) + left_out,
-        "usable_boxes": len(boxes) - crowd,
+        "empty_images": sum(not len(sample) for sample in samples),
+        "boxes": len(areas) + left_out,
+        "usable_boxes": len(areas) - crowd,
         "crowd_boxes": crowd,
         "boxes_without_area": left_out,
         "difficult_boxes": sum(int(sample.difficult.sum()) for sample in samples),
-        "most_boxes_in_an_image": max((len(sample.boxes) for sample in samples), default=0),
-        "box_size": _sizes((boxes[:, 2:] - boxes[:, :2]).prod(axis=1)),
+        "most_boxes_in_an_image": max((len(sample) for sample in samples), default=0),
+        "box_size": _sizes(areas),
         "image_size": _sizes(np.array([sample.width * sample.height for sample in samples])),
     }
 

@@ -1,12 +1,9 @@
 """Labelled images in memory, and their division into splits."""
 
-import hashlib
 import os
-import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -14,30 +11,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from r2mm.data.copies import file_fingerprint, find_copies
+from r2mm.data.splits import choose_held_out, split_named
 from r2mm.errors import UserError
 from r2mm.structures.boxes import Boxes, UprightBoxes
 from r2mm.structures.instances import Instances
 
 MAX_HELD_OUT = 5000
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    "trainval": "trainval",
-}
-# Words that stand beside a split's name in exports: obj_train_data, val_images, test-set.
-FILLER_WORDS = {"obj", "data", "set", "image", "images", "img", "imgs", "labels", "annotations", "list"}
 
 Split = TypeVar("Split", bound=Sized)
 Self = TypeVar("Self", bound="SplitData[Any]")
-
-
-def split_named(name: str, strict: bool = True) -> str | None:
-    """The split that a name such as `valid` or `train2017` means. Unless strict, it may say more."""
-    words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in FILLER_WORDS]
-    if not strict:
-        words = [word for word in words if word in SPLIT_WORDS]
-    return SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def relative_path(path: str, root: Path) -> str:
@@ -82,19 +65,6 @@ class Sample(Instances):
         return self[~(self.crowd | self.difficult)]
 
 
-def choose_held_out(names: Sequence[str], groups: Sequence[int], count: int) -> set[int]:
-    """Indices of `count` items, the same share of each group, chosen by a hash of their names."""
-    hashes = [hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).digest() for name in names]
-    sizes, seen = Counter(groups), Counter[int]()
-    priority = {}
-    for index in sorted(range(len(names)), key=hashes.__getitem__):
-        group = groups[index]
-        seen[group] += 1
-        last_of_group = seen[group] == sizes[group]  # training needs at least one
-        priority[index] = (last_of_group, (seen[group] - 0.5) / sizes[group])
-    return set(sorted(priority, key=priority.__getitem__)[:count])
-
-
 @dataclass
 class SplitData(ABC, Generic[Split]):
     """What detection and classification data have in common: classes, and splits by name."""
@@ -117,23 +87,62 @@ class SplitData(ABC, Generic[Split]):
         parts = [self.splits[key] for key in dict.fromkeys(keys)]
         return parts[0] if len(parts) == 1 else self._join(parts)
 
-    def for_training(self: Self) -> Self:
-        """A copy with `train` and `val`. If one is missing, the other is divided; see `held_out`."""
+    @property
+    def has_splits(self) -> bool:
+        """Whether `train` and `val` are the folder's own, so that no images are held out for validation."""
+        return not self.held_out and all(len(self.splits.get(name, ())) for name in ("train", "val"))
+
+    def for_training(self: Self, held_out: Iterable[str] | None = None) -> Self:
+        """A copy with `train` and `val`. If one is missing, the other is divided, as in `held_out` if given."""
+        earlier = {unicodedata.normalize("NFC", name) for name in held_out or ()}
         present = [self.splits[name] for name in ("train", "val") if len(self.splits.get(name, ()))]
         if len(present) == 2:
+            if earlier and self.has_splits:
+                raise UserError(f"{self.root} now has a validation split, but the run held out images of its own")
             return replace(self, splits=dict(self.splits))
         if not present:
             raise UserError(f"{self.root} has only test images, which are never trained on")
         (whole,) = present
         if len(whole) < 2:
             raise UserError(f"{self.root} has one image to train on; validation needs a second")
-        names = self._names(whole)
-        count = min(max(round(self.HELD_OUT_SHARE * len(whole)), 1), MAX_HELD_OUT)
-        chosen = choose_held_out(names, self._groups(whole), count)
+        names = self.names(whole)
+        if not earlier:
+            chosen = self._choose_held_out(whole, names)
+        else:
+            chosen = {index for index, name in enumerate(names) if unicodedata.normalize("NFC", name) in earlier}
+            if not 0 < len(chosen) < len(whole):
+                raise UserError(f"{self.root} has {'only' if chosen else 'none of'} the images that the run held out")
         train = self.take(whole, [index for index in range(len(whole)) if index not in chosen])
         divided = {"train": train, "val": self.take(whole, sorted(chosen))}
         others = {name: split for name, split in self.splits.items() if name not in divided}
         return replace(self, splits=divided | others, held_out=sorted(names[index] for index in chosen))
+
+    def _choose_held_out(self, whole: Split, names: list[str]) -> set[int]:
+        """The copies of an image go where the first of them goes."""
+        index_of = {path: index for index, path in enumerate(self._files(whole))}
+        leaders = list(range(len(whole)))
+        for copies in find_copies(index_of):
+            first = index_of[min(copies)]
+            for path in copies:
+                leaders[index_of[path]] = first
+        if len(set(leaders)) == 1:  # one image, repeated to see whether a model can learn it
+            leaders = list(range(len(whole)))
+        distinct, groups = sorted(set(leaders)), self._groups(whole)
+        count = min(max(round(self.HELD_OUT_SHARE * len(distinct)), 1), MAX_HELD_OUT)
+        picks = choose_held_out([names[index] for index in distinct], [groups[index] for index in distinct], count)
+        chosen = {distinct[pick] for pick in picks}
+        return {index for index, leader in enumerate(leaders) if leader in chosen}
+
+    def names(self, split: Split | str) -> list[str]:
+        """A name for each image that does not depend on where the folder lies."""
+        return [relative_path(path, self.root) for path in self._files(self._given(split))]
+
+    def fingerprints(self, split: Split | str) -> list[int]:
+        """A signed 64-bit number for each image, which depends on its content alone."""
+        return list(map(file_fingerprint, self._files(self._given(split))))
+
+    def _given(self, split: Split | str) -> Split:
+        return self.split(split) if isinstance(split, str) else split
 
     def with_classes(self: Self, classes: Sequence[str]) -> Self:
         """A copy whose labels are numbered as in `classes`, matched by name."""
@@ -156,8 +165,7 @@ class SplitData(ABC, Generic[Split]):
     def _labels(self, split: Split) -> np.ndarray: ...
 
     @abstractmethod
-    def _names(self, split: Split) -> list[str]:
-        """A name for each image that does not depend on where the folder lies."""
+    def _files(self, split: Split) -> list[str]: ...
 
     @abstractmethod
     def _groups(self, split: Split) -> list[int]:
@@ -179,7 +187,7 @@ def first_few(items: Sequence[str], count: int = 3) -> str:
 
 @dataclass
 class LabelledImages(SplitData[list[Sample]]):
-    """A detection data set. Its `layout` is 'coco', 'voc' or 'yolo'."""
+    """A detection data set. Its `layout` is the format of its labels, such as 'coco' or 'dota'."""
 
     HELD_OUT_SHARE = 0.2
 
@@ -190,8 +198,8 @@ class LabelledImages(SplitData[list[Sample]]):
     def _labels(self, split: list[Sample]) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in split)])
 
-    def _names(self, split: list[Sample]) -> list[str]:
-        return [relative_path(sample.path, self.root) for sample in split]
+    def _files(self, split: list[Sample]) -> list[str]:
+        return [sample.path for sample in split]
 
     def _groups(self, split: list[Sample]) -> list[int]:
         # Ties go by name, so the order of the classes does not change the choice.

@@ -271,6 +271,7 @@ def test_write_coco_round_trip(tmp_path):
     make(tmp_path, ["train/a.png"], {})
     sample = Sample.of(tmp_path / "train/a.png", 100, 50, [[1.1, 2.2, 30.3, 40.4], BOX], [2, 0])
     sample.difficult[0] = sample.crowd[1] = True
+    sample.image_id = 1
     sample.areas[0], sample.masks = 77, [[[1, 2, 30, 2, 30, 40]], {"counts": "x", "size": [50, 100]}]
     write_coco(tmp_path / "train/annotations.json", ["я", "unused", "a"], [sample])
     data = read_dataset(tmp_path)

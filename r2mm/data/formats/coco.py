@@ -1,51 +1,34 @@
 """COCO JSON: one file for each split."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from r2mm.data.formats.annotations import BACKGROUND_NAMES, NO_IMAGE, Annotation, Box, Contents
-from r2mm.data.formats.folder import MAX_JSON_BYTES, Folder, class_name, name_of, read_text, stem_of
-from r2mm.data.samples import Sample, relative_path, split_named
+from r2mm.data.formats.annotations import BACKGROUND_NAMES, Annotation, Box, Contents
+from r2mm.data.formats.files import blamed_on, class_name, name_of, read_json
+from r2mm.data.formats.folder import Folder
+from r2mm.data.formats.label_files import place_named
+from r2mm.data.formats.masks import run_length_outline
+from r2mm.data.samples import Sample, relative_path
 from r2mm.errors import UserError
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info", "panoptic_", "stuff_")
 
 
 def read_coco(folder: Folder) -> Contents | None:
-    paths = [path for path in folder.ending_in(".json") if not name_of(path).startswith(_OTHER_TASKS)]
-    splits = {path: split_named(stem_of(path), strict=False) or folder.split_of(path) for path in paths}
-    contents = Contents([], defaultdict(list))
-    for path in sorted(paths, key=lambda path: splits[path] != "train"):  # train sets the classes' order
-        if (document := _load(path)) is None:
-            continue
-        try:
-            classes, annotations = _read_document(folder, document, path, splits[path])
-        except UserError:
-            raise
-        except KeyError as error:
-            raise UserError(f"{path}: an entry has no {error}") from None
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise UserError(f"{path}: not valid COCO: {error}") from None
-        contents.classes.extend(classes)
-        contents.splits.setdefault(splits[path], [])
-        for annotation in annotations:
-            contents.splits[splits[path] or folder.split_of(annotation.image)].append(annotation)
+    folder.claim([path for path in folder.ending_in(".json") if name_of(path).startswith(_OTHER_TASKS)])
+    contents = Contents([], {})
+    # Train sets the classes' order.
+    for path in sorted(folder.ending_in(".json"), key=lambda path: folder.split_named_by(path) != "train"):
+        document = read_json(path, "images", "categories")
+        if isinstance(document, dict) and {"images", "annotations"} <= set(document):
+            with blamed_on(path, "COCO"):
+                _read_document(folder, document, path, contents)
     return contents if contents.splits else None
-
-
-def _load(path: str) -> dict[str, Any] | None:
-    """The file's content, or None if it is JSON of another kind."""
-    text = read_text(path, MAX_JSON_BYTES)
-    if text.strip() and '"images"' not in text and '"categories"' not in text:
-        return None
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not valid JSON: {error}") from None
-    return document if isinstance(document, dict) and {"images", "annotations"} <= set(document) else None
 
 
 def _key(identifier: object) -> str:
@@ -61,37 +44,31 @@ def _by_id(entries: list[dict[str, Any]], kind: str, path: str) -> dict[str, dic
     return found
 
 
-def _read_document(
-    folder: Folder, document: dict[str, Any], path: str, split: str | None
-) -> tuple[list[str], list[Annotation]]:
+def _read_document(folder: Folder, document: dict[str, Any], path: str, contents: Contents) -> None:
     categories = _by_id(document["categories"], "categories", path)
-    names = {key: class_name(category["name"]) for key, category in categories.items()}
+    names = {key: class_name(str(category["name"])) for key, category in categories.items()}
     if any(category["name"] is None for category in categories.values()) or not all(names.values()):
         raise UserError(f"{path}: a category has no name")
     images = _by_id(document["images"], "images", path)
-    boxes, used = defaultdict(list), set()
+    boxes, used, are_crowds_masks = defaultdict(list), set(), _are_crowds_masks(document)
     for entry in document["annotations"]:
         category, image = _key(entry["category_id"]), _key(entry["image_id"])
-        where = f"{name_of(path)} annotation {entry.get('id', '')}"
         if category not in names:
             raise UserError(f"{path}: category_id {category} is used but is not among the categories")
         used.add(category)
-        if image not in images:
-            folder.note("boxes whose image_id names no image, left out", where)
-        elif box := _read_box(entry, names[category]):
+        if image in images and (box := _read_box(entry, names[category], are_crowds_masks)):
             boxes[image].append(box)
         else:
-            folder.note("annotations with neither box nor polygon, left out", where)
+            problem = "with neither box nor polygon" if image in images else "whose image_id names no image"
+            folder.note(f"annotations {problem}, left out", f"{name_of(path)} annotation {entry.get('id', '')}")
     annotations = []
     for key, entry in images.items():
-        if image_path := folder.find_image(entry["file_name"], path, split):
-            size = float(entry.get("width") or 0), float(entry.get("height") or 0)
-            annotations.append(Annotation(image_path, path, boxes[key], size))
-        else:
-            folder.note(NO_IMAGE, entry["file_name"])
-    if not document["annotations"] and split == "test":
+        size = float(entry.get("width") or 0), float(entry.get("height") or 0)
+        annotations.append(Annotation(entry["file_name"], path, boxes[key], size, image_id=entry["id"]))
+    if not document["annotations"] and folder.split_named_by(path) == "test":
         folder.note("test files with no annotations, left out", path)
         annotations = []
+    place_named(folder, path, annotations, contents.splits)
     parents = {category.get("supercategory") for category in categories.values()}
     classes = []
     for key in sorted(categories, key=lambda key: (len(key), key)):
@@ -103,32 +80,50 @@ def _read_document(
             folder.note("categories with the same name, merged", names[key])
         else:
             classes.append(names[key])
-    return classes, annotations
+            contents.category_ids.setdefault(names[key], categories[key]["id"])
+    contents.classes.extend(classes)
 
 
-def _read_box(entry: dict[str, Any], name: str) -> Box | None:
-    mask = entry.get("segmentation")
+def _are_crowds_masks(document: dict[str, Any]) -> bool:
+    """CVAT marks each brush mask as a crowd, as COCO allows run lengths only there."""
+    entries = document["annotations"]
+    is_cvat = any(isinstance(more := entry.get("attributes"), dict) and "occluded" in more for entry in entries[:1])
+    ordinary = {_key(entry["category_id"]) for entry in entries if not int(entry.get("iscrowd") or 0)}
+    masks = [entry for entry in entries if isinstance(entry.get("segmentation"), dict) and entry.get("iscrowd")]
+    return is_cvat or not ordinary or len(masks) * 2 > len(entries) > 10
+
+
+def _read_box(entry: dict[str, Any], name: str, are_crowds_masks: bool) -> Box | None:
+    mask, attributes = entry.get("segmentation"), entry.get("attributes")
+    outline = []
+    if mask and isinstance(mask, list):
+        outline = mask if not isinstance(mask[0], list) else mask[0] if len(mask) == 1 else [*chain(*mask)]
     if bbox := entry.get("bbox"):
         if len(bbox) != 4:
             raise ValueError(f"the bbox {bbox} is not [x, y, width, height]")
         left, top, width, height = map(float, bbox)
-        corners = left, top, left + width, top + height
-    elif isinstance(mask, list) and any(mask):
-        xs, ys = ([float(value) for polygon in mask for value in polygon[axis::2]] for axis in (0, 1))
-        corners = min(xs), min(ys), max(xs), max(ys)
+        corners: tuple[float, ...] = left, top, left + width, top + height
+    elif outline := [*map(float, outline)] or run_length_outline(mask):
+        corners = Box.around(name, outline).corners
     else:
         return None
-    difficult, crowd = (bool(int(entry.get(flag) or 0)) for flag in ("difficult", "iscrowd"))
-    return Box(name, corners, difficult, crowd, float(entry.get("area") or 0), mask)
+    difficult, crowd = bool(int(entry.get("difficult") or 0)), bool(int(entry.get("iscrowd") or 0))
+    crowd = crowd and not (are_crowds_masks and isinstance(mask, dict))
+    is_polygon = len(outline) >= 6 and len(outline) % 2 == 0
+    box = Box(name, corners, difficult, crowd, float(entry.get("area") or 0), mask, outline if is_polygon else ())
+    if isinstance(attributes, dict) and not mask:
+        return box.turned(math.radians(float(attributes.get("rotation") or 0)))
+    return box
 
 
 def write_coco(path: Path, classes: Sequence[str], samples: Iterable[Sample]) -> None:
-    """Save samples as COCO JSON, with file names relative to its folder and ids from 1."""
+    """Save samples as COCO JSON, with file names relative to its folder and ids from 1. Oriented boxes are polygons."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image_id, sample in enumerate(samples, 1):
         name = relative_path(sample.path, path.absolute().parent)
         images.append({"id": image_id, "file_name": name, "width": sample.width, "height": sample.height})
+        masks = sample.masks or (sample.corners.reshape(-1, 1, 8).tolist() if sample.shapes.TURNS_FREELY else None)
         for index, (left, top, right, bottom) in enumerate(sample.boxes.tolist()):
             annotations.append(
                 {
@@ -139,7 +134,7 @@ def write_coco(path: Path, classes: Sequence[str], samples: Iterable[Sample]) ->
                     "area": float(sample.areas[index]),
                     "iscrowd": int(sample.crowd[index]),
                     "difficult": int(sample.difficult[index]),
-                    **({"segmentation": sample.masks[index]} if sample.masks else {}),
+                    **({"segmentation": masks[index]} if masks else {}),
                 }
             )
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]

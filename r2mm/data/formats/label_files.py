@@ -1,57 +1,122 @@
-"""Splits for the layouts with one label file for each image: VOC and YOLO."""
+"""Matching label files with images, and dividing them into splits."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from r2mm.data.formats.annotations import NO_IMAGE, Annotation
-from r2mm.data.formats.folder import Folder, name_of, parent_of, read_lines, stem_of
-from r2mm.data.samples import split_named
+from r2mm.data.formats.annotations import Annotation, Splits
+from r2mm.data.formats.files import name_of, parent_of, read_lines, read_start, stem_of
+from r2mm.data.formats.folder import Folder
+from r2mm.data.splits import split_named
 from r2mm.errors import UserError
 
 Listing = tuple[str | None, str, list[str]]  # split, the file or folder that says so, images
 
 
-def image_of(folder: Folder, label_file: str, name: str) -> str | None:
-    """The image called `name` that goes with a label file: never a namesake in another split."""
-    image = folder.find_image(name, label_file)
-    return image if image and len({folder.split_of(image), folder.split_of(label_file)} - {None}) < 2 else None
+def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    folders = defaultdict(list)
+    for path in paths:
+        folders[parent_of(path)].append(path)
+    return folders
+
+
+def find_images(folder: Folder, paths: Iterable[str], stated: Mapping[str, str] = {}) -> dict[str, str]:
+    """The image of each label file that has one. The file's own name counts first, as a `stated` one goes stale."""
+    images: dict[str, str] = {}
+    for parent, files in by_folder(paths).items():
+        split = folder.split_of(files[0])
+        given = [name_of(stated.get(path, "")) for path in files]
+        own = [
+            name if stem_of(name) == stem_of(path) else stem_of(path) for path, name in zip(files, given, strict=True)
+        ]
+        found = folder.finder.find_beside(parent, own, split)
+        images.update((path, image) for path, image in zip(files, found, strict=True) if image)
+        if renamed := [path for path in files if path not in images and stated.get(path)]:
+            taken, names = set(found), [stated[path] for path in renamed]
+            for path, image in zip(renamed, folder.finder.find_named(renamed[0], names, split), strict=True):
+                if image and image not in taken and (split is None or folder.split_of(image) in (split, None)):
+                    images[path] = image
+    # labels/siteA says nothing of the images in siteB, if there is a labels/siteB.
+    place_of = folder.finder.place_of
+    places = {path: (place_of(parent_of(path)), place_of(parent_of(image))) for path, image in images.items()}
+    served = {theirs for ours, theirs in places.values() if ours == theirs}
+    return {
+        path: images[path]
+        for path, (ours, theirs) in places.items()
+        if theirs not in served or ours[: len(theirs)] == theirs or theirs[: len(ours)] == ours
+    }
+
+
+def pair_files(folder: Folder, paths: Sequence[str], stated: Mapping[str, str] = {}) -> dict[str, str]:
+    """As `find_images`, for files that are known to be labels."""
+    images = find_images(folder, paths, stated)
+    for path in paths:
+        if path not in images:
+            folder.note_missing(path)
+    folder.claim(paths)
+    return images
+
+
+def place_named(folder: Folder, path: str, named: Sequence[Annotation], splits: Splits) -> None:
+    """Add to `splits` what one file says of many images. Each `image` is a name so far, and becomes a path."""
+    split = folder.split_named_by(path)
+    splits.setdefault(split, [])
+    images = folder.finder.find_named(path, [annotation.image for annotation in named], split)
+    for annotation, image in zip(named, images, strict=True):
+        if image:
+            annotation.image = image
+            splits.setdefault(split or folder.split_of(image), []).append(annotation)
+        else:
+            folder.note_missing(annotation.image)
+    folder.claim([path])
 
 
 def find_lists(folder: Folder) -> dict[str, str | None]:
     """Files such as train.txt, each with its split. CVAT calls a list of everything default.txt."""
-    return {
-        path: split_named(stem_of(path))
+    candidates = [
+        path
         for path in folder.ending_in(".txt")
-        if (split_named(stem_of(path)) or stem_of(path) == "default")
+        if (split_named(stem_of(path), strict=False) or stem_of(path) == "default")
         and not parent_of(path).endswith(("Segmentation", "Layout", "Action"))  # VOC's other tasks
-        and not image_of(folder, path, name_of(path))  # test.txt may hold the labels of test.jpg
-    }
+    ]
+    labels = find_images(folder, candidates)  # test.txt may hold the labels of test.jpg
+    lists = {}
+    for paths in by_folder(path for path in candidates if path not in labels).values():
+        plain = [path for path in paths if split_named(stem_of(path)) or stem_of(path) == "default"]
+        for path in plain or [path for path in paths if _starts_with_an_image(folder, path)]:
+            lists[path] = split_named(stem_of(path), strict=False)
+    return lists
+
+
+def _starts_with_an_image(folder: Folder, path: str) -> bool:
+    return any(folder.finder.find_named(path, read_start(path).strip().splitlines()[:10], None))
 
 
 def read_list(folder: Folder, path: str, split: str | None) -> Listing:
-    images = []
-    for line in read_lines(path):
-        if image := folder.find_image(line, path, split):
-            images.append(image)
-        else:
-            folder.note(NO_IMAGE, line)
-    return split, path, images
+    lines = read_lines(path)
+    images = folder.finder.find_named(path, lines, split)
+    for line, image in zip(lines, images, strict=True):
+        if not image:
+            folder.note_missing(line)
+    folder.finder.listed.update(filter(None, images))
+    return split, path, list(filter(None, images))
 
 
-def divide(
-    folder: Folder, annotations: Iterable[Annotation], listings: list[Listing]
-) -> dict[str | None, list[Annotation]]:
+def read_lists(folder: Folder) -> list[Listing]:
+    return [read_list(folder, path, split) for path, split in find_lists(folder).items()]
+
+
+def divide(folder: Folder, annotations: Iterable[Annotation], listings: list[Listing]) -> Splits:
     """Annotations by split: as listed, or else by folder. Images among labelled ones are background."""
     by_image: dict[str, Annotation] = {}
     for annotation in annotations:
         if (other := by_image.setdefault(annotation.image, annotation)).boxes != annotation.boxes:
             raise UserError(f"{annotation.image} has two label files: {other.source} and {annotation.source}")
     if not listings:
-        by_folder = defaultdict(list)
+        groups = defaultdict(list)
         for image in {**folder.images, **by_image}:
             labels = by_image[image].source if image in by_image else image
-            by_folder[folder.split_of(image) or folder.split_of(labels), parent_of(image)].append(image)
-        listings = [(split, parent, images) for (split, parent), images in by_folder.items()]
+            groups[folder.split_of(image) or folder.split_of(labels), parent_of(image)].append(image)
+        listings = [(split, parent, images) for (split, parent), images in groups.items()]
     splits = defaultdict(list)
     for split, source, images in listings:
         if not any(image in by_image for image in images):
@@ -60,5 +125,5 @@ def divide(
         for image in images:
             if image not in by_image:
                 folder.note("images with no label file, taken to show no object", image)
-            splits[split].append(by_image.get(image) or Annotation(image, source))
+            splits[split].append(by_image.get(image) or Annotation(image, source, is_assumed=True))
     return splits

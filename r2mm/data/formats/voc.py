@@ -1,38 +1,29 @@
-"""Pascal VOC: one XML file for each image."""
+"""Pascal VOC: one XML file for each image. roLabelImg adds rotated boxes to it."""
 
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
-from defusedxml.ElementTree import fromstring
-
-from r2mm.data.formats.annotations import BACKGROUND_NAMES, NO_IMAGE, Annotation, Box, Contents
-from r2mm.data.formats.folder import Folder, class_name, name_of, read_bytes, read_lines, stem_of
-from r2mm.data.formats.label_files import divide, find_lists, image_of, read_list
+from r2mm.data.formats.annotations import BACKGROUND_NAMES, Annotation, Box, Contents
+from r2mm.data.formats.files import class_name, read_lines, read_start, read_xml, stem_of
+from r2mm.data.formats.folder import Folder
+from r2mm.data.formats.label_files import divide, find_lists, pair_files, read_list
 from r2mm.errors import UserError
+
+_SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(folder: Folder) -> Contents | None:
-    found, annotations = False, []
+    files, stated = {}, {}
     for path in folder.ending_in(".xml"):
-        try:
-            root = fromstring(read_bytes(path).lstrip())
-        except UserError:
-            raise
-        except (ParseError, ValueError, LookupError) as error:
-            raise UserError(f"{path}: not valid XML: {error}") from None
-        if root.tag != "annotation":
-            folder.note("XML files that are not Pascal VOC, left out", path)
+        if not files and "<annotations" in read_start(path):  # CVAT's, which may be large
             continue
-        found = True
-        if image := _find_image(folder, path, root):
+        if (root := read_xml(path)).tag == "annotation":
             size = _number(root, "size/width", path, "0"), _number(root, "size/height", path, "0")
-            boxes = [_read_box(element, path) for element in root.findall("object")]
-            annotations.append(Annotation(image, path, boxes, size))
-        else:
-            folder.note(NO_IMAGE, path)
-    if not found:
+            files[path] = [_read_box(element, path) for element in root.findall("object")], size
+            stated[path] = (root.findtext("filename") or "").strip()
+    if not files:
         return None
-    labelled = {stem_of(annotation.image) for annotation in annotations}
+    labelled = set(map(stem_of, files))
     listings = []
     for path, split in find_lists(folder).items():
         # The labels of VOC2012's test images are not public; the few files there serve other tasks.
@@ -40,19 +31,16 @@ def read_voc(folder: Folder) -> Contents | None:
             folder.note("test lists whose labels are not public, left out", path)
         else:
             listings.append(read_list(folder, path, split))
+    annotations = [
+        Annotation(image, path, *files[path]) for path, image in pair_files(folder, [*files], stated).items()
+    ]
     return Contents(_declared_classes(folder), divide(folder, annotations, listings))
 
 
-def _find_image(folder: Folder, path: str, root: Element) -> str | None:
-    """The XML file's own name counts first, as <filename> goes stale when files are renamed."""
-    stated = (root.findtext("filename") or "").strip()
-    own = name_of(stated) if stem_of(stated) == stem_of(path) else name_of(path)
-    image = image_of(folder, path, str(Path(path).with_name(own)))
-    return image or (image_of(folder, path, stated) if stated else None)
-
-
 def _number(element: Element, tag: str, path: str, default: str = "") -> float:
-    text = (element.findtext(tag) or "").strip() or default
+    group, _, name = tag.partition("/")  # a search for a path is many times slower than for a tag
+    parent = element.find(group)
+    text = (parent is not None and (parent.findtext(name) or "").strip()) or default
     try:
         return float(text)
     except ValueError:
@@ -62,8 +50,11 @@ def _number(element: Element, tag: str, path: str, default: str = "") -> float:
 def _read_box(element: Element, path: str) -> Box:
     if not (name := class_name(element.findtext("name") or "")):
         raise UserError(f"{path}: an <object> has no <name>")
-    corners = tuple(_number(element, f"bndbox/{tag}", path) for tag in ("xmin", "ymin", "xmax", "ymax"))
-    return Box(name, corners, (element.findtext("difficult") or "").strip().lower() in ("1", "true"))
+    difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
+    if element.find("robndbox") is not None:
+        x, y, width, height, angle = (_number(element, f"robndbox/{t}", path) for t in ("cx", "cy", "w", "h", "angle"))
+        return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), difficult).turned(angle)
+    return Box(name, tuple(_number(element, f"bndbox/{tag}", path) for tag in _SIDES), difficult)
 
 
 def _declared_classes(folder: Folder) -> list[str]:
