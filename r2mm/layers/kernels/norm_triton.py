@@ -49,25 +49,34 @@ def _through_silu(grad, offsets, inside, y):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _moments(x, sums, rows, C: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
-    origin = _per_field(x, COLS)  # moments about the first row don't cancel when the mean is large
-    first, second = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
+def _moments(x, sums, counts, rows, C: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Each program's mean, and its sum of squares about that mean, by Welford's updates: nothing cancels."""
+    count = tl.zeros((ROWS, 1), tl.float32)
+    mean, squares = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
     for start in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         offsets, inside = _tile(start, rows, C, ROWS, COLS)
-        value = tl.where(inside, tl.load(x + offsets, inside).to(tl.float32) - origin, 0.0)
-        first += value
-        second += value * value
-    _store_sums(sums, first, second, C, COLS)
+        value = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
+        step = tl.where(inside, value - mean, 0.0)
+        count += inside.to(tl.float32)
+        mean += step * (1 / tl.maximum(count, 1.0))
+        squares += step * (value - mean)
+    total = tl.sum(count)
+    shares = mean * (count / total)
+    gap = mean - tl.sum(shares, 0)[None, :]
+    _store_sums(sums, shares, squares + count * gap * gap, C, COLS)
+    tl.store(counts + tl.program_id(0), total)
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
 def _statistics(
-    x, sums, stats, running_mean, running_var, rows, parts, momentum, eps, C: tl.constexpr, PARTS: tl.constexpr
+    sums, counts, stats, running_mean, running_var, rows, parts, momentum, eps, C: tl.constexpr, PARTS: tl.constexpr
 ):
     field, part = tl.program_id(0), tl.arange(0, PARTS)
-    first = tl.sum(tl.load(sums + part * 2 * C + field, part < parts, other=0.0)) / rows
-    second = tl.sum(tl.load(sums + part * 2 * C + C + field, part < parts, other=0.0)) / rows
-    mean, var = first + tl.load(x + field).to(tl.float32), tl.maximum(second - first * first, 0.0)
+    count = tl.load(counts + part, part < parts, other=0.0)
+    means = tl.load(sums + part * 2 * C + field, part < parts, other=0.0)
+    squares = tl.load(sums + part * 2 * C + C + field, part < parts, other=0.0)
+    mean = tl.sum(count * means) / rows
+    var = tl.sum(squares + count * (means - mean) * (means - mean)) / rows
     tl.store(stats + field, mean)
     tl.store(stats + C + field, 1 / tl.sqrt(var + eps))
     unbiased = var * rows / tl.maximum(rows - 1, 1)
@@ -122,12 +131,12 @@ class TritonNormSiLU(torch.autograd.Function):
         sizes, grid, sum_grid = _tiling(x)
         rows, fields, parts = sizes[0], sizes[1], sum_grid[0]
         sums = x.new_empty((parts, 2, fields), dtype=torch.float32)
-        stats, out = sums.new_empty((2, fields)), torch.empty_like(x)
+        counts, stats, out = sums.new_empty(parts), sums.new_empty((2, fields)), torch.empty_like(x)
         running = (norm.running_mean, norm.running_var)
         with torch.cuda.device_of(x):
-            _moments[sum_grid](x, sums, *sizes)
+            _moments[sum_grid](x, sums, counts, *sizes)
             _statistics[(fields,)](
-                x, sums, stats, *running, rows, parts, norm.momentum, norm.eps, fields, MAX_PARTIAL_SUMS
+                sums, counts, stats, *running, rows, parts, norm.momentum, norm.eps, fields, MAX_PARTIAL_SUMS
             )
             _output[grid](x, weight, bias, stats, out, *sizes)
         ctx.save_for_backward(x, weight, bias, stats)
