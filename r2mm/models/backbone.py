@@ -9,7 +9,7 @@ from r2mm.checkpoints.files import load_weights, read_checkpoint
 from r2mm.errors import UserError
 from r2mm.layers.fields import Group
 from r2mm.layers.kernels.recompute import recomputed
-from r2mm.models.parts import Part, check_bands
+from r2mm.models.parts import Part, check_bands, fix_norms
 from r2mm.models.r2net import add_drop_path, r2net_trunk
 
 
@@ -111,9 +111,8 @@ class R2Net(Part):
         super().train(mode)
         for part in self._frozen_parts():
             part.eval()
-        for module in self.modules():
-            if self.norm_eval and isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+        if self.norm_eval:
+            fix_norms(self)
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:

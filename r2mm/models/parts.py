@@ -41,6 +41,13 @@ def stated(part: Any, **attributes: str) -> dict[str, Any]:
     return {argument: getattr(part, name) for argument, name in attributes.items() if hasattr(part, name)}
 
 
+def fix_norms(part: nn.Module) -> None:
+    """mmdet's ``norm_eval``: the norms keep their statistics."""
+    for module in part.modules():
+        if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
+            module.eval()
+
+
 def check_bands(in_channels: int) -> int:
     if not (isinstance(in_channels, int) and 1 <= in_channels <= MAX_BANDS):
         raise UserError(f"the backbone's in_channels must be from 1 to {MAX_BANDS}, not {in_channels!r}")

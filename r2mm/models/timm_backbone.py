@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from r2mm.errors import UserError
 from r2mm.layers.fields import PLAIN
-from r2mm.models.parts import Part, check_bands
+from r2mm.models.parts import Part, check_bands, fix_norms
 
 
 def _is_numeric(value: object) -> bool:
@@ -73,9 +73,8 @@ class TimmBackbone(Part):
 
     def train(self, mode: bool = True) -> "TimmBackbone":
         super().train(mode)
-        for module in self.modules():
-            if self.norm_eval and isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+        if self.norm_eval:
+            fix_norms(self)
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:

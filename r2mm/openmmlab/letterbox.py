@@ -62,6 +62,7 @@ class Letterbox:
         scale.was_flipped = bool(results.get("flip"))
         homography = (matrix @ results.get("homography_matrix", np.eye(3))).astype(np.float32)
         changes = dict(img=image, img_shape=image.shape[:2], scale_factor=scale, homography_matrix=homography)
+        changes["margin"] = tuple(margin.tolist())  # for a pipeline that lists it in its meta_keys
         if results.get("gt_bboxes") is not None:
             changes["gt_bboxes"] = _moved(results["gt_bboxes"], matrix)
         return {**results, **changes}

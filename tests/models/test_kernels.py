@@ -74,6 +74,47 @@ def test_one_bright_pixel_in_a_dark_batch_keeps_its_variance(pixel):
     assert relative_error(NormAct(2, 1)(x), NormAct(2, 1).double()(x.double())) < 1e-5
 
 
+INTERPRETED = """
+import torch, torch.nn.functional as F
+from r2mm.layers.kernels import norm_triton
+norm_triton.TILE, norm_triton.MAX_PARTIAL_SUMS = 1024, 4  # several tiles for each of several programs
+torch.manual_seed(0)
+dark = torch.rand(3, 6, 67, 45) / 100
+dark[0, :, 0, 0] = 3
+for x in (dark, torch.randn(3, 6, 67, 45) + 300, torch.randn(1, 8, 1, 3)):
+    grad, results = torch.randn_like(x), []
+    for dtype in (torch.float32, torch.float64):
+        leaf, norm = x.to(dtype, copy=True).requires_grad_(), torch.nn.BatchNorm2d(x.shape[1], momentum=1.0).to(dtype)
+        ours = dtype == torch.float32
+        y = norm_triton.TritonNormSiLU.apply(leaf, norm.weight, norm.bias, norm) if ours else F.silu(norm(leaf))
+        y.backward(grad.to(dtype))
+        results.append([norm.running_var, norm.running_mean, y, leaf.grad, norm.weight.grad, norm.bias.grad])
+    print(*(float(((a - b).norm() / b.norm()).detach()) for a, b in zip(*results)))
+"""
+
+
+def test_tritons_norm_keeps_its_variance_with_a_bright_first_pixel_or_a_large_mean(root):
+    pytest.importorskip("triton")
+    interpreted = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", INTERPRETED], cwd=root, env=interpreted, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    errors = torch.tensor([list(map(float, line.split())) for line in done.stdout.splitlines()])
+    assert errors.shape == (3, 6) and errors[:, :2].max() < 2e-6 and errors.max() < 2e-4, errors
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch._ops, "_len_torch_dispatch_stack_pre_dispatch"), (torch._C, "_has_storage")]
+)
+def test_torchs_operators_run_if_a_private_name_is_gone(owner, name, monkeypatch):
+    (block, x, skip), norm = fused_block(), NormAct(3, 4)
+    expected = block(x, skip), norm(x)
+    monkeypatch.delattr(owner, name)
+    assert cpu_kernels_for([x]) is None
+    torch.testing.assert_close((block(x, skip), norm(x)), expected)
+
+
 @pytest.mark.parametrize("twist", ["eval pass first", "counted forward", "counted backward", "zero gradient"])
 def test_unusual_backward_passes_match_float64(twist):
     results = []

@@ -54,7 +54,10 @@ def _is_plain_memory(x: Tensor) -> bool:
 
 
 def cpu_kernels_for(maps: list[Tensor]) -> Any:
-    """The ``cpu_kernels`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
-    if _is_recording() or not all(map(_is_plain_memory, maps)):
+    """The ``cpu`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
+    try:
+        if _is_recording() or not all(map(_is_plain_memory, maps)):
+            return None
+    except AttributeError:  # this torch has dropped one of the private names that tell
         return None
     return None if torch.is_grad_enabled() and any(x.requires_grad for x in maps) else _load_cpu_kernels()

@@ -152,7 +152,8 @@ def _through_norm(job: Any) -> None:
 def _terms(x: Tensor, *per_field: Tensor) -> Tensor:
     """Repeat each along a row, which holds several pixels of ``x`` if they have few fields."""
     fields = x.shape[1]
-    return torch.stack(per_field).repeat(1, math.gcd(x.numel() // fields, 1 << (ROW // fields).bit_length()))
+    pixels = math.gcd(x.numel() // fields, 1 << (ROW // fields).bit_length())
+    return torch.stack(per_field)[:, None].expand(-1, pixels, -1).contiguous().flatten(1)  # `repeat` is slower
 
 
 def _sum_with(summing: Callable[..., None], terms: Tensor, x: Tensor, *maps: Tensor) -> Tensor:

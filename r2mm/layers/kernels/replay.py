@@ -56,7 +56,8 @@ class _Replay(torch.autograd.Function):
             static.copy_(grad)
         capture.backward.replay()
         # A copy, since autograd keeps what it is given as `.grad`, and the next replay would overwrite it.
-        return None, None, None, *torch._utils._unflatten_dense_tensors(capture.grads.clone(), capture.parameters)
+        pieces = capture.grads.clone().split([parameter.numel() for parameter in capture.parameters])
+        return None, None, None, *map(Tensor.view_as, pieces, capture.parameters)
 
 
 class GraphReplay:
