@@ -35,11 +35,12 @@ def _datasets(_: object) -> None:
 def _engine(_: object) -> None:
     import r2mm.openmmlab.ema
     import r2mm.openmmlab.optimizer
+    import r2mm.training.checkpointing
     import r2mm.training.hooks
 
 
 def _metrics(_: object) -> None:
-    import r2mm.training.metrics
+    import r2mm.evaluation.mmdet_metrics
 
 
 HOOKS = {

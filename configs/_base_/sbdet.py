@@ -11,7 +11,6 @@ model = dict(
 )
 
 input_size = 640  # applies to every pipeline
-tiling = None
 
 train_dataloader = dict(
     batch_size="auto",
@@ -43,10 +42,7 @@ val_dataloader, test_dataloader = (
             pipeline=[
                 dict(type="LoadImageFromFile"),
                 dict(type="Letterbox"),
-                dict(
-                    type="PackDetInputs",
-                    meta_keys=("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "margin"),
-                ),
+                dict(type="PackDetInputs", meta_keys=("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")),
             ],
         ),
     )

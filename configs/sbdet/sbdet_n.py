@@ -1,22 +1,6 @@
-# SBDet-n on your own data: the size, schedule and batch suit the data and the machine
-_base_ = "../_base_/sbdet.py"
+# SBDet-n on your own data: the scale, schedule and batch suit the data and the machine
+_base_ = "../_base_/small_data.py"
 
-model = dict(bbox_head=dict(box_slope=0.5))
 input_size = "auto"
-tiling = "auto"  # or None, or dict(scale=1.0, overlap=64)
-_base_.train_dataloader.dataset.pipeline[0].update(close_last="auto")
-
-# Small data needs many updates, so there is no accumulation, and the average forgets fast.
-train_cfg = dict(type="EpochBasedTrainLoop", max_epochs="auto", val_interval="auto")
-optim_wrapper = dict(
-    type="AutocastOptimWrapper",
-    constructor="DecayFiltersOnly",
-    dtype="auto",
-    optimizer=dict(type="AdamW", lr=0.002, weight_decay=0.05, fused=True),
-    clip_grad=dict(max_norm=100),
-)
-param_scheduler = [
-    dict(type="LinearLR", start_factor=0.01, end="auto", by_epoch=False),
-    dict(type="LinearLR", start_factor=1.0, end_factor=0.01, by_epoch=False),
-]
-custom_hooks = [dict(type="EMAHook", ema_type="RampedEMA", momentum=0.01, ramp=200)]
+tiling = dict(scale="auto", overlap="auto")  # train on crops at this scale; None trains on whole images
+_base_.train_dataloader.dataset.pipeline[0].update(scale="auto", mosaic="auto")

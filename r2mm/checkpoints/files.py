@@ -1,14 +1,12 @@
-"""Checkpoints as plain data: weights, and a card that says how to use them."""
+"""Find, read and write checkpoints, which are plain data."""
 
-import hashlib
 import io
-import json
 import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,77 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from r2mm.checkpoints.card import digest
 from r2mm.checkpoints.unpickling import data_only_loading
 from r2mm.errors import UserError
 
-FORMAT_VERSION = 1
-CARD_KEY = "r2mm"
 SHIPPED_WEIGHTS = Path(__file__).parents[1] / "weights"
 State = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    """All that prediction needs besides the weights.
-
-    Attributes:
-        task: ``'detect'`` or ``'classify'``.
-        model: An mmdet model config, or a classifier's ``name`` in timm and its ``options``.
-        input_size: A detector's long side, or the side of a classifier's square.
-        exact: Resize and pad in the way that commutes with a quarter turn.
-        intensity: The raw values that become 0 and 255, for images deeper than 8 bits.
-        short_side: A further limit on the short side, which mmdet's pipelines may set.
-        tile_scale: If set, run on overlapping tiles at this fixed scale, and not on the whole image.
-        tile_overlap: In the network's pixels.
-        crop: The share of the short side that a classifier sees.
-        held_out: The ``digest`` of the images that the run took out of its training split for validation.
-    """
-
-    task: str
-    classes: list[str]
-    model: dict[str, Any]
-    input_size: int
-    exact: bool = False
-    intensity: tuple[float, float] | None = None
-    short_side: int | None = None
-    tile_scale: float | None = None
-    tile_overlap: int = 0
-    crop: float = 1.0
-    held_out: str | None = None
-
-    @property
-    def channels(self) -> int:
-        return self.model.get("options", {}).get("in_chans", 3)
-
-    def to_plain(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **plain(asdict(self))}
-
-    @classmethod
-    def from_plain(cls, stored: Any, source: object) -> "ModelCard":
-        try:
-            fields = dict(json.loads(stored) if isinstance(stored, str) else stored)
-            version = fields.pop("format_version")
-            card = cls(**fields) if version == FORMAT_VERSION else None
-        except (ValueError, TypeError, KeyError) as error:
-            raise UserError(f"{source}: its description of the model is damaged ({error})") from None
-        if card is None:
-            raise UserError(f"{source} has format version {version}, not {FORMAT_VERSION}: upgrade r2mm")
-        return card
-
-
-def plain(value: Any) -> Any:
-    """A copy in built-in containers, with tensors on the CPU, which ``weights_only=True`` can read."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(plain(item) for item in value)
-    if isinstance(value, Tensor):
-        return value.detach().cpu()
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def digest(names: Sequence[str]) -> str:
-    return hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:16]
 
 
 def shipped_weights() -> dict[str, Path]:
@@ -121,6 +54,14 @@ def _download(url: str) -> Path:
     return path
 
 
+def _check_crc(path: Path) -> None:
+    """torch would load a tensor with flipped bits. It writes a sum of 0 if it is told to compute none."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (entry := archive.testzip()):
+                raise zipfile.BadZipFile(entry)
+
+
 def read_checkpoint(source: str | Path) -> dict[str, Any]:
     """Ours, mmengine's, timm's or a bare state dict, always with ``state_dict``. Runs nothing from the file."""
     path = locate(source)
@@ -130,6 +71,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
                 return {**(file.metadata() or {}), "state_dict": safetensors.torch.load_file(path)}
+        _check_crc(path)
         with data_only_loading():
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
@@ -156,6 +98,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}; any earlier file is intact") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda partial: partial.write_bytes(text.encode(errors="replace")))
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:

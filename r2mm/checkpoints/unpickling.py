@@ -1,14 +1,14 @@
 """Open mmengine's and timm's checkpoints without running anything that they hold."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
+
+from r2mm.patching import environment
 
 
 class _Discarded:
@@ -43,5 +43,5 @@ def data_only_loading() -> Iterator[None]:
     allowed = torch.serialization.get_safe_globals()  # leaving the context would take these away
     ours = [entry for entry in _harmless_globals() if entry not in allowed]
     forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
-    with patch.dict(os.environ, forced), torch.serialization.safe_globals(ours):
+    with environment(**forced), torch.serialization.safe_globals(ours):
         yield

@@ -1,54 +1,39 @@
 """Bring an image to a network's input size. With ``exact``, each step commutes with a quarter turn."""
 
-from dataclasses import dataclass
-
 import cv2
 import numpy as np
 
-GREY = 114
-MULTIPLE = 32
+from r2mm.structures.affine import for_opencv, scaling
+from r2mm.structures.bands import GREY
+from r2mm.structures.inputs import MULTIPLE
 
 
 def resize(image: np.ndarray, width: int, height: int, exact: bool = False) -> np.ndarray:
     """``exact`` gives float32, because rounding to bytes goes differently once the image is turned."""
-    shrinks = width <= image.shape[1] and height <= image.shape[0]
-    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-    if not exact:
-        return np.atleast_3d(cv2.resize(image, (width, height), interpolation=method))
-    planes = (image[..., i].astype(np.float32) for i in range(image.shape[2]))  # one at a time: they are large
-    return np.dstack([cv2.resize(plane, (width, height), interpolation=method) for plane in planes])
+    if image.shape[:2] == (height, width):
+        return image
+    method = cv2.INTER_AREA if width <= image.shape[1] and height <= image.shape[0] else cv2.INTER_LINEAR
+    dtype = np.float32 if exact else image.dtype
+    # OpenCV averages four bands at most, and a large image has room in float32 for one.
+    step = 1 if exact and image.size > 2**24 else 4
+    parts = (np.ascontiguousarray(image[..., i : i + step], dtype) for i in range(0, image.shape[2], step))
+    resized = [np.atleast_3d(cv2.resize(part, (width, height), interpolation=method)) for part in parts]
+    return resized[0] if len(resized) == 1 else np.dstack(resized)
 
 
-def _scaled_sides(image: np.ndarray, scale: float, step: int) -> tuple[int, int]:
+def letterbox(
+    image: np.ndarray, scale: float, exact: bool = False, multiple: int = MULTIPLE
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scale, and centre on the smallest grey canvas that the network takes. Gives it, and the map onto it."""
+    step = 2 if exact else 1  # even sides leave equal margins
     height, width = (max(round(side * scale / step), 1) * step for side in image.shape[:2])
-    return width, height
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where an image lies on its canvas: ``canvas = image * scale + margin``, as (x, y)."""
-
-    scale: tuple[float, float]
-    margin: tuple[int, int]
-    size: tuple[int, int]  # of the image
-
-    def place(self, boxes: np.ndarray) -> np.ndarray:
-        return boxes * (self.scale * 2) + self.margin * 2
-
-    def restore(self, boxes: np.ndarray) -> np.ndarray:
-        """Boxes on the canvas as boxes inside the image."""
-        return ((boxes - self.margin * 2) / (self.scale * 2)).clip(0, self.size * 2).astype(np.float32)
-
-
-def letterbox(image: np.ndarray, scale: float, exact: bool = False) -> tuple[np.ndarray, Placement]:
-    """Scale, and centre on the smallest grey canvas whose sides are multiples of 32."""
-    width, height = _scaled_sides(image, scale, 2 if exact else 1)  # even sides leave equal margins
-    spare_x, spare_y = -width % MULTIPLE, -height % MULTIPLE
+    spare_x, spare_y = -width % multiple, -height % multiple
+    canvas = resized = resize(image, width, height, exact)
     left, top = spare_x // 2, spare_y // 2
-    borders = (top, spare_y - top, left, spare_x - left)
-    canvas = cv2.copyMakeBorder(resize(image, width, height, exact), *borders, cv2.BORDER_CONSTANT, value=[GREY] * 3)
-    size = (image.shape[1], image.shape[0])
-    return canvas, Placement((width / size[0], height / size[1]), (left, top), size)
+    if spare_x or spare_y:
+        canvas = np.full((height + spare_y, width + spare_x, image.shape[2]), GREY, resized.dtype)
+        canvas[top : top + height, left : left + width] = resized
+    return canvas, scaling((width / image.shape[1], height / image.shape[0]), (left, top))
 
 
 def center_crop(image: np.ndarray, size: int, share: float = 1.0, exact: bool = False) -> np.ndarray:
@@ -58,6 +43,11 @@ def center_crop(image: np.ndarray, size: int, share: float = 1.0, exact: bool = 
     return resize(image, size + 2 * left, size + 2 * top, exact)[top : top + size, left : left + size]
 
 
-def with_channels(rgb: np.ndarray, channels: int) -> np.ndarray:
-    """``(H, W, 3)`` as it is, or in grey as ``(H, W, 1)``."""
-    return rgb if channels == 3 else cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None]
+def warp(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int], repeat_edge: bool = False) -> np.ndarray:
+    """Resample through one of ``structures.affine``'s maps. What lies outside is grey, unless the edge repeats."""
+    border = cv2.BORDER_REPLICATE if repeat_edge else cv2.BORDER_CONSTANT
+    pieces = [image] if image.shape[2] <= 4 else np.array_split(image, -(-image.shape[2] // 4), 2)
+    warped = [
+        cv2.warpAffine(piece, for_opencv(matrix), size, borderMode=border, borderValue=[GREY] * 4) for piece in pieces
+    ]
+    return np.atleast_3d(warped[0]) if len(warped) == 1 else np.dstack(warped)

@@ -17,10 +17,14 @@ _OUT_OF_RANGE = 1e11  # an area that COCO's protocol neither rewards nor punishe
 _CURVE_STEP = 2  # of COCO's 101 recalls
 
 
-def detection_limits(samples: Sequence[Sample]) -> tuple[int, int]:
-    """How many detections per image to score and to keep: COCO's 100 and 300, or more for dense data."""
-    scored = 100 * max(math.ceil(1.5 * max(map(len, samples), default=0) / 100), 1)
-    return scored, max(scored, 300)
+def detections_to_score(samples: Sequence[Sample]) -> int:
+    """Per image: COCO's 100, or more for dense data."""
+    return 100 * max(math.ceil(1.5 * max(map(len, samples), default=0) / 100), 1)
+
+
+def detections_to_keep(samples: Sequence[Sample], configured: int) -> int:
+    """Per image. mmdet's usual 100 and our 300 grow for dense data; any other limit was chosen, and stays."""
+    return max(configured, detections_to_score(samples)) if configured in (100, 300) else configured
 
 
 def _columns(items: Sequence[Instances], **further: Sequence[np.ndarray]) -> Columns:
@@ -46,7 +50,7 @@ def coco_scores(samples: Sequence[Sample], found: Sequence[Detections], classes:
     areas = [np.where(sample.difficult, _OUT_OF_RANGE, sample.areas.astype(float)) for sample in samples]
     truth = _columns(samples, area=areas, crowd=[sample.crowd for sample in samples])
     results = _columns(found, score=[one.scores for one in found])
-    sizes, scored = [(sample.width, sample.height) for sample in samples], detection_limits(samples)[0]
+    sizes, scored = [(sample.width, sample.height) for sample in samples], detections_to_score(samples)
     precision = precision_table(sizes, len(classes), truth, results, scored)
     every_size = precision[..., 0]
     curves = every_size[0, ::_CURVE_STEP].T.round(3).tolist()

@@ -1,10 +1,18 @@
 """One image's detections."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from r2mm.data.drawing import draw_objects
+from r2mm.data.images import View, open_image, picture
+from r2mm.structures.affine import scaling
+from r2mm.structures.bands import Bands
 from r2mm.structures.instances import Instances
+
+PICTURE_SIDE = 8192
 
 
 @dataclass(slots=True, eq=False)
@@ -13,6 +21,7 @@ class Detections(Instances):
 
     Attributes:
         scale: The network's pixels for each of the image's.
+        scale_reason: Why, if the image was not like those of training.
         plane: Where in a stack this is, as in ``{"z": 3}``.
     """
 
@@ -21,7 +30,9 @@ class Detections(Instances):
     scores: np.ndarray
     classes: tuple[str, ...] = ()
     scale: float = 1.0
+    scale_reason: str = ""
     plane: dict[str, int] = field(default_factory=dict)
+    bands: Bands = field(default_factory=Bands, repr=False)
 
     @property
     def names(self) -> list[str]:
@@ -32,3 +43,13 @@ class Detections(Instances):
     def oriented(self) -> np.ndarray | None:
         """For an oriented model, ``(n, 5)``: centre, long side, short side, and radians clockwise."""
         return self.shapes.values if self.shapes.KIND == "oriented" else None
+
+    def plot(self, image: Any) -> Image.Image:
+        """The objects drawn on their image, which is a path or an array. A notebook shows it; ``save`` writes it."""
+        raster = open_image(image)
+        if self.plane in raster.planes:
+            raster = raster.plane(raster.planes.index(self.plane))
+        view = View(raster, self.bands)
+        pixels = picture(view.overview(min(max(view.width, view.height), PICTURE_SIDE)))
+        shown = self.moved(scaling((pixels.shape[1] / view.width, pixels.shape[0] / view.height)))
+        return Image.fromarray(draw_objects(pixels, shown, self.classes, self.scores))

@@ -3,7 +3,7 @@
 import io
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,18 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from r2mm.checkpoints.files import CARD_KEY, ModelCard, locate, write_atomically
-from r2mm.data.resizing import MULTIPLE
+from r2mm.checkpoints.card import CARD_KEY, ModelCard
+from r2mm.checkpoints.card import plain as as_plain
+from r2mm.checkpoints.files import locate, write_atomically
 from r2mm.errors import UserError
 from r2mm.inference.fuse import assume_even_sides, fuse
-from r2mm.inference.loading import Normalized, load_network
+from r2mm.inference.loading import import_user_modules, load_network
 from r2mm.inference.runtimes import onnx_session
 from r2mm.layers.kernels.routes import HAS_AVX512, ROUTES, Routes
 from r2mm.models.classifiers.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
+from r2mm.models.normalized import Normalized
+from r2mm.structures.inputs import MULTIPLE
 
 FORMATS = ("onnx", "pt2", "safetensors")
 TOLERANCE = 1e-3  # of the largest output
@@ -29,15 +32,15 @@ HALF_TOLERANCE = 5e-2
 
 def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
     inner = getattr(network, "net", network)
-    return isinstance(inner, DenseDetector | StagedClassifier) and card.input_size % MULTIPLE == 0
+    return isinstance(inner, DenseDetector) or (isinstance(inner, StagedClassifier) and card.input.size % MULTIPLE == 0)
 
 
 def _plain_with_example(network: nn.Module, card: ModelCard, routes: Routes) -> tuple[nn.Module, Tensor]:
-    plain, size = fuse(network, routes), (card.input_size, card.input_size)
+    plain, size = fuse(network, routes), (card.input.size, card.input.size)
     if _takes_any_size(network, card):
         assume_even_sides(plain)
         size = (3 * MULTIPLE, 5 * MULTIPLE)
-    return plain.to(memory_format=torch.contiguous_format), torch.rand(2, card.channels, *size)  # type: ignore[call-overload]
+    return plain.to(memory_format=torch.contiguous_format), torch.rand(2, card.input.bands.channels, *size)  # type: ignore[call-overload]
 
 
 def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:
@@ -47,6 +50,22 @@ def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProg
     for axis, name in ((2, "rows"), (3, "columns")) if _takes_any_size(network, card) else ():
         shape[axis] = MULTIPLE * torch.export.Dim(name, min=2, max=1024)
     return torch.export.export(plain, (example,), dynamic_shapes=(shape,))
+
+
+def _preprocessing(card: ModelCard) -> dict[str, Any]:
+    """For those who run the file without r2mm."""
+    described, bands = card.input, card.input.bands
+    resizing = "multiplied by scale" if described.scale else "long side to input_size"
+    fit = f"{resizing}, centred on grey 114, to multiples of {described.multiple}"
+    deep = "NCHW, each band from 0 to 1 over its intensity range"
+    return {
+        "input": deep if bands.intensity else f"NCHW, {'RGB' if bands.channels == 3 else 'bands'} / 255",
+        "input_size": described.size,
+        "scale": described.scale,
+        "fit": fit if card.task == "detect" else "centre crop",
+        "bands": bands.chosen,
+        "intensity": bands.intensity,
+    }
 
 
 def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
@@ -61,12 +80,13 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
     names: dict[str, Any] = dict(input_names=["images"], output_names=outputs, dynamic_axes=axes)
     torch.onnx.export(plain, (example,), buffer, opset_version=17, dynamo=False, **names)
     model = onnx.load_model_from_string(buffer.getvalue())
-    fit = "long side to input_size, centred on grey 114, to multiples of 32" if card.task == "detect" else "centre crop"
     metadata = {
         CARD_KEY: json.dumps(card.to_plain()),
         "classes": json.dumps(card.classes),
-        "preprocessing": json.dumps({"input": "NCHW, RGB / 255", "input_size": card.input_size, "fit": fit}),
+        "preprocessing": json.dumps(_preprocessing(card)),
     }
+    if card.thresholds:
+        metadata["thresholds"] = json.dumps(as_plain(vars(card.thresholds)))
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     return model.SerializeToString()
@@ -74,9 +94,9 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
 
 def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCard) -> float:
     """The largest error against PyTorch, relative to the largest output, on a shape that tracing never saw."""
-    size = card.input_size
-    shape = (max(size, 2 * MULTIPLE), size + 2 * MULTIPLE) if _takes_any_size(network, card) else (size, size)
-    noise = torch.rand(3, card.channels, 12, 12, generator=torch.Generator().manual_seed(0))
+    size, side = card.input.size, max(card.input.size // MULTIPLE, 2) * MULTIPLE
+    shape = (side, side + 2 * MULTIPLE) if _takes_any_size(network, card) else (size, size)
+    noise = torch.rand(3, card.input.bands.channels, 12, 12, generator=torch.Generator().manual_seed(0))
     images = nn.functional.interpolate(noise, shape, mode="bilinear")
     expected, found = (out if isinstance(out, list | tuple) else [out] for out in (network(images), run(images)))
     errors = ((torch.as_tensor(b) - a).abs().max() / a.abs().max() for a, b in zip(expected, found, strict=True))
@@ -84,7 +104,7 @@ def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCar
 
 
 @torch.no_grad()
-def export(source: str | Path, target: Path) -> float:
+def write_export(source: str | Path, target: Path) -> float:
     """Write the format that ``target``'s suffix names, if it agrees with PyTorch. Gives the difference."""
     card, network = load_network(source)
     kind = target.suffix.removeprefix(".")
@@ -119,7 +139,7 @@ def export(source: str | Path, target: Path) -> float:
     return differences[0]
 
 
-def targets(source: str, out: Path | None, formats: list[str] | None) -> list[Path]:
+def _targets(source: str | Path, out: Path | None, formats: Sequence[str] | None) -> list[Path]:
     """The files to write: ``out`` itself if it names a format, or else one per format in that folder."""
     path = locate(source)
     if out and out.suffix.removeprefix(".") in FORMATS:
@@ -130,3 +150,29 @@ def targets(source: str, out: Path | None, formats: list[str] | None) -> list[Pa
     if path.resolve() in [target.resolve() for target in found]:
         raise UserError(f"the export would replace {source}: choose another --out")
     return found
+
+
+def export(
+    checkpoint: str | Path,
+    format: str | Sequence[str] | None = None,
+    out: str | Path | None = None,
+    imports: str | Sequence[str] = (),
+) -> Path | list[Path]:
+    """Write a checkpoint in other formats, each only if it agrees with PyTorch.
+
+    Args:
+        format: ``'onnx'``, ``'pt2'`` or ``'safetensors'``, or a list of them. By default the first two.
+        out: A file, or a folder. By default beside the checkpoint.
+        imports: Modules that register your own parts.
+
+    Returns:
+        The file if one format was named, by a string or by ``out``; otherwise a list of the files.
+    """
+    formats = [format] if isinstance(format, str) else format
+    if unknown := [name for name in formats or () if name not in FORMATS]:
+        raise UserError(f"the format must be one of {', '.join(FORMATS)}, not {unknown[0]!r}")
+    import_user_modules(imports)
+    targets = _targets(checkpoint, Path(out) if out else None, formats)
+    for target in targets:
+        print(f"wrote {target}; it differs from PyTorch by {write_export(checkpoint, target):.1e} at most")
+    return targets[0] if len(targets) == 1 and not isinstance(format, list | tuple) else targets

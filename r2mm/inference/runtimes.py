@@ -1,7 +1,8 @@
 """Run a network on a batch of pixels, in PyTorch, ONNX Runtime or OpenVINO."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,18 +11,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from r2mm.checkpoints.files import CARD_KEY, ModelCard, locate
+from r2mm.checkpoints.card import CARD_KEY, ModelCard
+from r2mm.checkpoints.files import locate
 from r2mm.errors import UserError
 from r2mm.inference.fuse import fuse
-from r2mm.inference.loading import Normalized, load_network
+from r2mm.inference.loading import load_network
 from r2mm.layers.kernels.routes import HAS_AVX512, routes_for
-from r2mm.machine import choose_device, cores, keep_freed_memory
+from r2mm.machine import choose_device, cores
 from r2mm.models.detector import DenseDetector
+from r2mm.models.normalized import Normalized
 
 # From (N, H, W, C) pixels in 0..255 to a network's outputs.
 Runtime = Callable[[np.ndarray], Any]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 rounds too coarsely for the exact models' promise. torch refuses a mix of its old and new settings."""
+    cudnn: Any = torch.backends.cudnn
+    try:
+        owner, name, off, before = cudnn, "allow_tf32", False, cudnn.allow_tf32
+    except RuntimeError:
+        owner, name, off, before = cudnn.conv, "fp32_precision", "ieee", cudnn.conv.fp32_precision  # type: ignore[assignment]
+    setattr(owner, name, off)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 class TorchRuntime:
@@ -35,33 +53,8 @@ class TorchRuntime:
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> Any:
         images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
-        # TF32 rounds too coarsely for the exact models' promise.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with without_tf32() if images.is_cuda else nullcontext():
             return self.network((images / 255).to(self.dtype))
-
-
-class MMDetRuntime:
-    """Any other mmdet detector, which does its own NMS: it gives boxes, scores and labels per image."""
-
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
-        self.device = device
-        self.network: Any = fuse(network.to(device))
-        settings = (getattr(part, "test_cfg", None) or {} for part in self.network.modules())
-        self.limits = [cfg for cfg in settings if "score_thr" in cfg]  # a proposal network has none, and keeps its own
-
-    def set_limits(self, min_score: float, limit: int) -> None:
-        for settings in self.limits:
-            settings.update(score_thr=min_score, max_per_img=limit, nms_pre=10 * limit)
-
-    @torch.inference_mode()
-    def __call__(self, pixels: np.ndarray) -> list[tuple[Tensor, Tensor, Tensor]]:
-        from mmdet.structures import DetDataSample
-
-        meta = dict(img_shape=pixels.shape[1:3], ori_shape=pixels.shape[1:3], scale_factor=(1.0, 1.0))
-        bgr = torch.from_numpy(pixels).permute(0, 3, 1, 2).flip(1)
-        batch = dict(inputs=list(bgr), data_samples=[DetDataSample(metainfo=meta) for _ in bgr])
-        found = (result.pred_instances for result in self.network.test_step(batch))
-        return [(one.bboxes, one.scores, one.labels) for one in found]
 
 
 def _import_openvino() -> ModuleType:
@@ -92,9 +85,18 @@ def onnx_session(model: bytes, runtime: str, half: bool = False) -> Callable[[np
     return lambda images: session.run(None, {"images": images})
 
 
+def _has_external_data(message: Any) -> bool:
+    """Whether a tensor, at any depth of an ONNX model, names another file to read."""
+    for field, value in message.ListFields():
+        if field.name in ("external_data", "data_location") and value:
+            return True
+        if field.message_type and any(map(_has_external_data, [value] if hasattr(value, "ListFields") else value)):
+            return True
+    return False
+
+
 def read_onnx(path: Path) -> tuple[ModelCard, bytes]:
     import onnx
-    from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
     data = path.read_bytes()
     try:
@@ -102,14 +104,14 @@ def read_onnx(path: Path) -> tuple[ModelCard, bytes]:
     except Exception:
         raise UserError(f"{path} is damaged, or no ONNX model") from None
     stored = {entry.key: entry.value for entry in model.metadata_props}
-    if CARD_KEY not in stored or any(map(uses_external_data, _get_all_tensors(model))):
+    if CARD_KEY not in stored or _has_external_data(model):
         raise UserError(f"{path} was not written by `r2mm export`")
     return ModelCard.from_plain(stored[CARD_KEY], path), data
 
 
-def _open_onnx(path: Path, runtime: str, half: bool, given: ModelCard | None) -> tuple[ModelCard, Runtime]:
-    stored, data = read_onnx(path)
-    card, session = given or stored, onnx_session(data, runtime, half)
+def _open_onnx(path: Path, runtime: str, half: bool) -> tuple[ModelCard, Runtime]:
+    card, data = read_onnx(path)
+    session = onnx_session(data, runtime, half)
 
     def run(pixels: np.ndarray) -> Any:
         images = np.divide(pixels.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
@@ -120,20 +122,27 @@ def _open_onnx(path: Path, runtime: str, half: bool, given: ModelCard | None) ->
 
 
 def open_model(
-    source: str | Path, device: str | None, runtime: str | None, half: bool | None, card: ModelCard | None = None
+    source: str | Path, device: str | None, runtime: str | None, half: bool | None
 ) -> tuple[ModelCard, Runtime]:
     """A checkpoint or an ONNX file, ready to run. ``half=None`` means on a GPU, unless the model is exact."""
     path = locate(source)
-    keep_freed_memory()
     if path.suffix == ".onnx":
         if device not in (None, "cpu") or runtime not in (None, "openvino", "onnxruntime"):
             raise UserError("an ONNX model runs on the CPU, with runtime 'openvino' or 'onnxruntime'")
+        if half and runtime == "onnxruntime":
+            raise UserError("ONNX Runtime runs in float32: leave out half, or use the runtime 'openvino'")
         fastest = "openvino" if (HAS_AVX512 or half) and find_spec("openvino") else "onnxruntime"
-        return _open_onnx(path, runtime or fastest, bool(half), card)
+        return _open_onnx(path, runtime or fastest, bool(half))
     if runtime not in (None, "torch"):
         raise UserError(f"the runtime {runtime!r} needs an ONNX file: run `r2mm export` first")
     chosen = choose_device(device)
-    card, network = load_network(path, card)
-    if not isinstance(network, DenseDetector | Normalized):
-        return card, MMDetRuntime(network, chosen)
-    return card, TorchRuntime(network, chosen, chosen.type == "cuda" and not card.exact if half is None else half)
+    card, network = load_network(path)
+    return card, runtime_for(network, card, chosen, half)
+
+
+def runtime_for(network: nn.Module, card: ModelCard, device: torch.device, half: bool | None) -> Runtime:
+    if isinstance(network, DenseDetector | Normalized):
+        return TorchRuntime(network, device, device.type == "cuda" and not card.exact if half is None else half)
+    from r2mm.openmmlab.runtime import MMDetRuntime
+
+    return MMDetRuntime(fuse(network.to(device)), device, len(card.classes), bool(half))

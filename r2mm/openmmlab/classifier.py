@@ -12,9 +12,9 @@ from mmengine.model import BaseModel
 from torch import Tensor
 
 from r2mm.errors import UserError
-from r2mm.inference.loading import Normalized
 from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.classifiers.base import StagedClassifier
+from r2mm.models.normalized import Normalized
 
 
 def jitter(

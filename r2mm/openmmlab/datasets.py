@@ -1,96 +1,115 @@
-"""A labelled folder, in any layout that ``read`` knows, as an mmengine dataset."""
+"""A labelled folder, in any layout that ``data.read`` knows, as an mmengine dataset."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from mmdet.registry import DATASETS
 from mmengine.dataset import COLLATE_FUNCTIONS, BaseDataset, force_full_init
 
 from r2mm.data.classification import read_classified
-from r2mm.data.images import Intensity, read_image
-from r2mm.data.read import read_dataset
-from r2mm.data.resizing import center_crop, resize, with_channels
-from r2mm.data.samples import Sample
+from r2mm.data.images import View, open_image
+from r2mm.data.read import read_any, read_dataset
+from r2mm.data.resizing import center_crop
+from r2mm.data.samples import LabelledImages, Sample
+from r2mm.data.scaled import CACHE_BYTES
+from r2mm.errors import UserError
 from r2mm.machine import cores
 from r2mm.openmmlab.sampler import Draw
+from r2mm.openmmlab.transforms import bands_from
 
-CACHE_BYTES = 2 * 2**30
-
-
-@lru_cache(maxsize=2)
-def training_data(root: str, task: str) -> Any:
-    """The data with a validation split. A run's loaders share one reading; the next run clears it."""
-    return (read_dataset if task == "detect" else read_classified)(root).for_training()
+READINGS: dict[tuple, Any] = {}  # a run's loaders share one; the next run clears them
 
 
-def _split(root: str, task: str, split: str, metainfo: Mapping | None) -> tuple[Any, Any]:
-    data = training_data(str(root), task)
-    if metainfo and metainfo.get("classes"):
-        data = data.with_classes(metainfo["classes"])
-    return data, data.split(split)
+def training_data(root: str, task: str | None = None, boxes: str | None = None) -> Any:
+    """The data with a validation split. Without a ``task`` or a kind of ``boxes``, the labels decide."""
+    if (root, task, boxes) not in READINGS:
+        found = read_classified(root) if task == "classify" else (read_dataset if task else read_any)(root, boxes)
+        data, kind = found.for_training(), found.box_type if isinstance(found, LabelledImages) else None
+        for tasks in (task, "detect" if kind else "classify"):
+            READINGS[root, tasks, boxes] = READINGS[root, tasks, kind] = data
+    return READINGS[root, task, boxes]
+
+
+def folder_data(root: str, task: str, boxes: str | None, classes: Sequence[str] | None) -> Any:
+    data = training_data(str(root), task, boxes)
+    return data.with_classes(classes) if classes and tuple(classes) != data.classes else data
+
+
+def image_ids(samples: Sequence[Sample]) -> list:
+    """Those of the label files, where each image has its own."""
+    own = [sample.image_id for sample in samples]
+    return own if None not in own and len(set(own)) == len(own) else list(range(len(samples)))
 
 
 @DATASETS.register_module()
 class DetectionFolder(BaseDataset):
-    """Works with mmdet's pipelines too. Their ``LoadImageFromFile`` reads as ``read_image`` does.
+    """Works with mmdet's pipelines too, in which ``LoadImage`` takes the place of ``LoadImageFromFile``.
 
-    ``tiles`` is the folder and split of tiles that were cut from this data, and are read in its place.
+    Args:
+        bands: Their ``count``, the network's ``channels``, and those ``chosen``.
+        intensity: The raw values that become 0 and 255, for all bands or for each.
+        boxes: ``'upright'`` or ``'oriented'``.
+        tiling: ``dict(scale=..., crops=...)`` makes an epoch that many crops, which ``FastMosaic`` draws.
     """
 
     def __init__(
         self,
         split: str,
         pipeline: Sequence[dict] = (),
-        intensity: Intensity | None = None,
-        tiles: Sequence[str] = (),
+        bands: Mapping | None = None,
+        intensity: Sequence | None = None,
+        boxes: str = "upright",
+        tiling: Mapping | None = None,
         **kwargs: Any,
     ) -> None:
-        self.split, self.intensity, self.tiles = split, intensity, tiles
-        self.cache: dict[int, np.ndarray] = {}
-        steps = [step for step in pipeline if step["type"] != "LoadImage"]
-        load = dict(type="LoadImage", intensity=intensity)
-        steps = [load if step["type"].endswith("LoadImageFromFile") else step for step in steps]
+        self.split, self.bands, self.boxes, self.tiling = split, bands_from(bands, intensity), boxes, tiling
+        load = dict(type="LoadImage", bands=bands, intensity=intensity)
+        steps = [step for index, step in enumerate(pipeline) if step["type"] != "LoadImage" or not index]
+        steps = [{**step, **load} if str(step["type"]).endswith("LoadImageFromFile") else step for step in steps]
         super().__init__(pipeline=steps, serialize_data=False, **kwargs)
 
     def load_data_list(self) -> list[Sample]:
-        root, split = self.tiles or (self.data_root, self.split)
-        data, samples = _split(root, "detect", split, self._metainfo)
-        self._metainfo["classes"], self.layout = data.classes, data.layout
-        return samples
+        data = folder_data(self.data_root, "detect", self.boxes, self._metainfo.get("classes"))
+        # A metric is given the metainfo and no data set, so this tells it where the labels are.
+        self._metainfo |= dict(classes=data.classes, labels=(str(self.data_root), self.boxes, self.split))
+        self.data = data
+        return data.split(self.split)
 
     def full_init(self) -> None:
+        if self._fully_initialized:
+            return
         super().full_init()
-        size = getattr(self.pipeline.transforms[0], "source_size", 0) if self.pipeline.transforms else 0
-        if size and not self.cache and len(self) * size**2 * 3 <= CACHE_BYTES:
-            with ThreadPoolExecutor(cores()) as pool:  # before the workers fork, so that they share it
-                self.cache = dict(enumerate(pool.map(lambda i: self.shrunk(i, size), range(len(self)))))
+        self.ids = image_ids(self.data_list)
+        readers = [step for step in self.pipeline.transforms if hasattr(step, "read_from")]
+        if self.tiling and not readers:
+            raise UserError("tiling needs a training pipeline that starts with FastMosaic, as sbdet_n's does")
+        for step in readers:
+            step.read_from(self.data_list, self.bands, self.tiling)
+        self.draws_its_own = bool(readers)
 
-    def shrunk(self, index: int, size: int) -> np.ndarray:
-        """An image in BGR, with a long side of at most ``size``."""
-        if index in self.cache:
-            return self.cache[index]
-        image = read_image(self.data_list[index].path, self.intensity)
-        if (scale := size / max(image.shape[:2])) < 1:
-            image = resize(image, max(round(image.shape[1] * scale), 1), max(round(image.shape[0] * scale), 1))
-        return cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+    @force_full_init
+    def __len__(self) -> int:
+        return self.tiling["crops"] if self.tiling else len(self.data_list)
+
+    def _identity(self, index: int) -> dict[str, Any]:
+        index = int(index) % len(self.data_list)
+        sample = self.data_list[index]
+        place = dict(img_id=self.ids[index], sample_idx=index, img_path=sample.path)
+        return dict(**place, width=sample.width, height=sample.height)
 
     @force_full_init
     def get_data_info(self, index: int) -> dict[str, Any]:
-
-        sample = self.data_list[index]
-        columns = (sample.boxes.tolist(), sample.labels.tolist(), (sample.crowd | sample.difficult).tolist())
+        sample = self.data_list[index % len(self.data_list)]
+        columns = (sample.shapes.values.tolist(), sample.labels.tolist(), (sample.crowd | sample.difficult).tolist())
         instances = [
             dict(bbox=box, bbox_label=label, ignore_flag=int(flag)) for box, label, flag in zip(*columns, strict=True)
         ]
         for instance, mask in zip(instances, sample.masks or (), strict=False):
             instance["mask"] = mask
-        identity = dict(img_id=int(index), sample_idx=int(index), img_path=sample.path)
-        return dict(**identity, width=sample.width, height=sample.height, instances=instances)
+        return dict(**self._identity(index), instances=instances)
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(index, Draw):
@@ -98,17 +117,14 @@ class DetectionFolder(BaseDataset):
         return super().__getitem__(index)
 
     def prepare_data(self, index: int) -> Any:
-        extras = dict(source=self, epochs_left=getattr(index, "epochs_left", np.inf)) if self.mixes_images else {}
-        return self.pipeline({**self.get_data_info(index), **extras})
-
-    @property
-    def mixes_images(self) -> bool:
-        return any(hasattr(step, "source_size") for step in self.pipeline.transforms)
+        if not self.draws_its_own:
+            return self.pipeline(self.get_data_info(index))
+        return self.pipeline(self._identity(index) | (vars(index) if isinstance(index, Draw) else {}))
 
 
 @DATASETS.register_module()
 class ClassificationFolder(torch.utils.data.Dataset):
-    """Gives whole batches of bytes ``(N, C, size, size)``; the model augments them on its device.
+    """Gives whole batches ``(N, C, size, size)`` from 0 to 255; the model augments them on its device.
 
     Args:
         turned: Turn each image once, by a seeded multiple of 90°, as in Rotated MNIST.
@@ -122,17 +138,18 @@ class ClassificationFolder(torch.utils.data.Dataset):
         size: int,
         channels: int = 3,
         turned: bool = False,
-        intensity: Intensity | None = None,
+        bands: Mapping | None = None,
+        intensity: Sequence | None = None,
         metainfo: Mapping | None = None,
         indices: int | None = None,
     ) -> None:
-        data, chosen = _split(data_root, "classify", split, metainfo)
-        self.metainfo = {"classes": data.classes}
-        self.size, self.channels, self.intensity = size, channels, intensity
+        self.data = folder_data(data_root, "classify", None, (metainfo or {}).get("classes"))
+        chosen, self.metainfo = self.data.split(split), {"classes": self.data.classes}
+        self.size, self.bands = size, bands_from(bands or dict(count=channels, channels=channels), intensity)
         self.images, self.labels = chosen.images[:indices], chosen.labels[:indices]
         self.turns = np.random.default_rng(0).integers(4 if turned else 1, size=len(self))
         self.cache = None
-        if len(self) * size**2 * channels <= CACHE_BYTES:
+        if "train" in split and len(self) * size**2 * channels * (4 if intensity else 1) <= CACHE_BYTES:
             with ThreadPoolExecutor(cores()) as pool:
                 load = pool.map if isinstance(self.images, list) else map
                 self.cache = np.stack(list(load(self._image, range(len(self)))))
@@ -142,11 +159,8 @@ class ClassificationFolder(torch.utils.data.Dataset):
 
     def _image(self, index: int) -> np.ndarray:
         image = self.images[index]
-        if isinstance(image, str):
-            image = read_image(image, self.intensity)
-        if image.shape != (self.size, self.size, self.channels):
-            rgb = np.ascontiguousarray(np.broadcast_to(image, (*image.shape[:2], 3)))
-            image = center_crop(with_channels(rgb, self.channels), self.size)
+        if isinstance(image, str) or image.shape != (self.size, self.size, self.bands.channels):
+            image = center_crop(View(open_image(image), self.bands).read(), self.size)
         return np.rot90(image, self.turns[index]) if self.turns[index] else image
 
     def __getitems__(self, indices: list[int]) -> dict[str, torch.Tensor]:

@@ -54,8 +54,7 @@ class Letterbox:
         if dense := [key for key in ("gt_masks", "gt_seg_map") if results.get(key) is not None]:
             raise UserError(f"Letterbox cannot move {dense[0]}: use mmdet's Resize and Pad")
         height, width = results["img"].shape[:2]
-        image, placement = letterbox(results["img"], self.scale or self.size / max(height, width), self.exact)
-        matrix = scaling(placement.scale, placement.margin)
+        image, matrix = letterbox(results["img"], self.scale or self.size / max(height, width), self.exact)
         factors, margin = matrix.diagonal()[:2], matrix[:2, 2]
         scale = CenteredScale((factors * results.get("scale_factor", 1)).tolist())
         scale.margins = np.stack([margin, image.shape[1::-1] - factors * (width, height) - margin])

@@ -1,34 +1,80 @@
-"""Keep mmengine's registries from importing what a string names."""
+"""Build what a file describes from allowed parts alone, so that no string in it is imported, opened or evaluated."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from mmengine.registry import Registry
+import mmengine.registry.registry
+from mmdet.models import BaseDetector
+from mmdet.registry import MODELS
+from mmengine import ConfigDict, DefaultScope, Registry
+from mmengine.model import revert_sync_batchnorm
+from torch import nn
 
 from r2mm.errors import UserError
+from r2mm.patching import replaced
 
-# These parts of mmdet open further files or evaluate strings as they are built.
-_UNSAFE_MODULES = ("language_models", "track", ".mot.", ".vis.", ".lad", "kd_one_stage", "vlfusion")
+# OpenMMLab's parts that open no file and evaluate no string when they are built or run. A test checks that.
+ALLOWED = frozenset(Path(__file__).with_name("allowed_parts.txt").read_text(encoding="utf-8").split())
 
 
-def refusal(source: object, name: object) -> UserError:
-    return UserError(f"{source} asks for {name!r}, which is not a registered part that is safe to build")
+def _is_allowed(name: str, found: Any) -> bool:
+    """Outside OpenMMLab and torch, a class is registered only because the user chose to import it."""
+    return name in ALLOWED or not found.__module__.startswith(("mmdet.", "mmcv.", "mmengine.", "torch."))
+
+
+def _refusal(source: object, name: object) -> UserError:
+    return UserError(
+        f"{source} asks for {name!r}, which is not a part that is known to be safe to build; "
+        "if it is your own, name its module with --import"
+    )
+
+
+def _check_names(config: Any, source: object) -> None:
+    """mmcv evaluates the ``type`` of an NMS, and mmengine imports a ``_scope_``."""
+    if isinstance(config, Mapping):
+        if config.get("_scope_", "mmdet") != "mmdet":
+            raise _refusal(source, config["_scope_"])
+        if isinstance(config.get("nms"), Mapping) and config["nms"].get("type", "nms") not in ("nms", "soft_nms"):
+            raise _refusal(source, config["nms"]["type"])
+        if not str(config.get("type", "none")).removeprefix("mmdet.").isidentifier():
+            raise _refusal(source, config["type"])
+        config = list(config.values())
+    for item in config if isinstance(config, list | tuple) else ():
+        _check_names(item, source)
 
 
 @contextmanager
-def registered_parts_only(source: object) -> Iterator[None]:
-    """Inside, a look-up finds a safe, registered class or nothing. Any config value can become a look-up."""
+def _allowed_parts_only(source: object) -> Iterator[None]:
+    """Inside, a look-up finds an allowed class or nothing. Any config value can become a look-up."""
     look_up = Registry.get
 
     def guarded(registry: Registry, key: str) -> Any:
-        if not str(key).removeprefix("mmdet.").isidentifier():
-            raise refusal(source, key)
-        found = look_up(registry, key)
-        if found and any(part in found.__module__ for part in _UNSAFE_MODULES):
-            raise refusal(source, key)
+        if not (name := str(key).removeprefix("mmdet.")).isidentifier():
+            raise _refusal(source, key)
+        if (found := look_up(registry, key)) and not _is_allowed(name, found):
+            raise _refusal(source, key)
         return found
 
-    with patch.object(Registry, "get", guarded), patch("mmengine.registry.registry.get_object_from_string", {}.get):
+    with (
+        DefaultScope.overwrite_default_scope("mmdet"),
+        replaced(Registry, "get", guarded),
+        replaced(mmengine.registry.registry, "get_object_from_string", {}.get),
+    ):
         yield
+
+
+def build_trusted(config: Mapping) -> nn.Module:
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        return revert_sync_batchnorm(MODELS.build(ConfigDict(copy.deepcopy(config))))
+
+
+def build_safely(config: Mapping, source: object, is_detector: bool) -> nn.Module:
+    _check_names(config, source)
+    with _allowed_parts_only(source):
+        found = MODELS.get(config["type"])
+        if not (isinstance(found, type) and issubclass(found, BaseDetector if is_detector else nn.Module)):
+            raise _refusal(source, config["type"])
+        return build_trusted(config)

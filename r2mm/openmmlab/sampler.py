@@ -1,7 +1,9 @@
 """A sampler that gives each sample its own seed, so that no draw depends on workers or on a resume."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from mmdet.registry import DATA_SAMPLERS
@@ -29,3 +31,22 @@ class SeededSampler(DefaultSampler):
             draw.seed = (self.seed, self.epoch, position * self.world_size + self.rank)
             draw.epochs_left = self.max_epochs - self.epoch
             yield draw
+
+
+def _seeded_items(dataset: Any, draws: Sequence[int]) -> list:
+    items = []
+    for draw in draws:
+        if isinstance(draw, Draw):
+            draw.seed_transforms()
+        items.append(dataset[draw])
+    return items
+
+
+def obey_draws(dataset: Any) -> None:
+    """Seed the transforms of any data set, mmdet's own and its wrappers too. A loader prefers ``__getitems__``."""
+    if not hasattr(dataset, "__getitems__"):
+        dataset.__getitems__ = partial(_seeded_items, dataset)
+
+
+def sampler_of(loader: Any) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)

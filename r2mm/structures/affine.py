@@ -29,6 +29,12 @@ def map_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ matrix[:2, :2].T + matrix[:2, 2]
 
 
+def map_bounds(matrix: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """The xyxy window around another, once that is mapped."""
+    corners = map_points(matrix, window[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2))
+    return np.concatenate([corners.min(0), corners.max(0)])
+
+
 def for_opencv(matrix: np.ndarray) -> np.ndarray:
     """The 2×3 matrix for ``cv2.warpAffine``, whose whole coordinates are the pixels' centres."""
     return (scaling(1, -0.5) @ matrix @ scaling(1, 0.5))[:2]

@@ -1,4 +1,4 @@
-"""What every run does around its steps: seeding, watching the loss, checkpoints and curves."""
+"""What every run does around its steps: seeding, watching the loss, and curves."""
 
 import json
 import math
@@ -14,11 +14,10 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, RuntimeInfoHook
 from torch import Tensor
 
-from r2mm.checkpoints.files import read_checkpoint, write_atomically
+from r2mm.checkpoints.files import write_text
 from r2mm.errors import UserError
 from r2mm.evaluation.analysis.curves import HISTORY, plot_curves, read_history
-from r2mm.openmmlab import ema  # noqa: F401  (EMAHook builds it by name)
-from r2mm.training.run_folder import BEST, LAST
+from r2mm.openmmlab.sampler import sampler_of
 
 
 @HOOKS.register_module()
@@ -28,12 +27,13 @@ class RepeatableHook(Hook):
     priority = "HIGH"
 
     def before_train_epoch(self, runner: Any) -> None:
-        runner.train_dataloader.sampler.max_epochs = runner.max_epochs
+        sampler_of(runner.train_dataloader).max_epochs = runner.max_epochs
         if hasattr(runner.optim_wrapper, "start_epoch"):
             runner.optim_wrapper.start_epoch(len(runner.train_dataloader))
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         seed = int(np.random.SeedSequence([runner.seed, runner.iter, runner.rank]).generate_state(1)[0])
+        np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed)
@@ -48,6 +48,7 @@ class HistoryHook(RuntimeInfoHook):
         self.unread: list[dict[str, Tensor]] = []
         self.this_epoch: dict[str, list[float]] = defaultdict(list)
         self.history: list[dict[str, float]] = []
+        self.started: Any = None  # until training has
 
     def before_train(self, runner: Any) -> None:
         super().before_train(runner)
@@ -78,7 +79,7 @@ class HistoryHook(RuntimeInfoHook):
 
     def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
         super().after_val_epoch(runner, metrics)
-        if self.history or self.this_epoch:
+        if self.started is not None:
             self._record(runner, runner.epoch or runner.iter / len(runner.train_dataloader), metrics or {})
             if is_main_process() and time.monotonic() - self.plotted > 60:
                 self._plot(runner)
@@ -100,41 +101,4 @@ class HistoryHook(RuntimeInfoHook):
         self.history[-1] |= {**losses, **scores, "seconds": time.monotonic() - self.started}
         self.this_epoch.clear()
         if is_main_process():
-            text = json.dumps(self.history, indent=1)
-            write_atomically(Path(runner.work_dir) / HISTORY, lambda path: path.write_text(text))
-
-
-@HOOKS.register_module()
-class LastAndBestHook(Hook):
-    """Write ``last.pth`` every ``interval`` epochs or steps, and ``best.pth`` by the first validation score."""
-
-    priority = "VERY_LOW"  # after EMAHook has put the trained weights back
-
-    def __init__(self, interval: int = 1, by_epoch: bool = True) -> None:
-        self.interval, self.by_epoch = interval, by_epoch
-        self.best = -math.inf
-
-    def before_train(self, runner: Any) -> None:
-        if (Path(runner.work_dir) / BEST).is_file():
-            self.best = read_checkpoint(Path(runner.work_dir) / BEST).get("meta", {}).get("score", -math.inf)
-        if runner.iter >= runner.max_iters and runner.val_loop:  # it may have stopped in its last validation
-            runner.val_loop.run()
-
-    def after_train_epoch(self, runner: Any) -> None:
-        if self.by_epoch and (self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)):
-            runner.save_checkpoint(runner.work_dir, LAST)
-
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
-        if not self.by_epoch and (self.every_n_train_iters(runner, self.interval) or self.is_last_train_iter(runner)):
-            runner.save_checkpoint(runner.work_dir, LAST, by_epoch=False)
-
-    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
-        if metrics and (score := float(next(iter(metrics.values())))) >= self.best:
-            self.best = score
-            meta = dict(epoch=runner.epoch, iter=runner.iter, score=score)
-            runner.save_checkpoint(runner.work_dir, BEST, save_optimizer=False, meta=meta)
-
-    def after_train(self, runner: Any) -> None:
-        if self.best == -math.inf:  # nothing was validated
-            meta = dict(epoch=runner.epoch, iter=runner.iter)
-            runner.save_checkpoint(runner.work_dir, BEST, save_optimizer=False, meta=meta)
+            write_text(Path(runner.work_dir) / HISTORY, json.dumps(self.history, indent=1))

@@ -1,29 +1,35 @@
 """mmengine's Runner, with checkpoints that are plain data, and on any device."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine import ConfigDict
 from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
-from mmengine.runner import Runner
+from mmengine.runner import LogProcessor, Runner, ValLoop
 from torch import nn
 
-from r2mm.checkpoints.files import ModelCard, load_weights, read_checkpoint, write_atomically, write_checkpoint
+from r2mm.checkpoints.card import ModelCard
+from r2mm.checkpoints.files import load_weights, read_checkpoint, write_checkpoint, write_text
 from r2mm.checkpoints.unpickling import data_only_loading
 from r2mm.errors import UserError
+from r2mm.evaluation.mmdet_metrics import give_labels
 from r2mm.models.backbone import R2Net
 from r2mm.openmmlab.configs import config_text
-from r2mm.training.cards import card_for
-from r2mm.training.metrics import GatheredMetric
-from r2mm.training.run_folder import CONFIG, CONFIG_HEADER
+from r2mm.openmmlab.sampler import obey_draws
+from r2mm.text import printable
+from r2mm.training.planning import Plan
+from r2mm.training.run_folder import CONFIG, CONFIG_HEADER, HELD_OUT, RunFolder
 from r2mm.training.saving import restore, snapshot
 from r2mm.training.transfer import start_from
+from r2mm.training.validation import PredictorLoop, suits_our_predictor
 
 _CHATTER = ("Hooks will", "Exp name", "Distributed training is not", "The prefix is", "Gradient accumulative may")
 
@@ -37,10 +43,35 @@ def _building(part: str) -> Iterator[None]:
         raise UserError(f"cannot build the config's {part}: {cause}") from None
 
 
-class R2mmRunner(Runner):
-    """Takes a config that ``plan`` has resolved."""
+class _EpochOfTotal(LogProcessor):
+    def get_log_after_iter(self, runner: Runner, batch_idx: int, mode: str) -> tuple[dict, str]:
+        tag, line = super().get_log_after_iter(runner, batch_idx, mode)
+        return tag, re.sub(r"^(Epoch\(train\) *\[\d+)", rf"\1/{runner.max_epochs}", line) if mode == "train" else line
 
-    held_out: Sequence[str] = ()  # the images that were taken out of train for validation
+
+class R2mmRunner(Runner):
+    """Trains as ``for_plan`` makes it. To test, ``from_cfg`` is enough."""
+
+    plan: Plan
+    card: ModelCard  # the plan's, with the latest thresholds
+    folder: RunFolder
+    starts_skilled = False  # from a checkpoint that knows some of the classes
+
+    @classmethod
+    def for_plan(cls, plan: Plan, folder: RunFolder) -> "R2mmRunner":
+        runner = cls.from_cfg(plan.config)
+        runner.plan, runner.card, runner.folder = plan, plan.card, folder
+        if folder.checkpoint:
+            runner._resume, runner._load_from = True, str(folder.checkpoint)
+        for note in plan.notes:
+            runner.logger.info(printable(note))
+        return runner
+
+    def train(self) -> nn.Module:
+        try:
+            return super().train()
+        finally:
+            self.folder.release()
 
     @property
     def bare_model(self) -> Any:
@@ -50,14 +81,6 @@ class R2mmRunner(Runner):
     def prefix(self) -> str:
         """What the model's keys have, and its checkpoints leave out."""
         return getattr(self.bare_model, "PREFIX", "")
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self.train_dataloader.dataset.metainfo["classes"])
-
-    @property
-    def card(self) -> ModelCard:
-        return card_for(self.cfg, self.classes, self.held_out)
 
     def _log_env(self, env_cfg: dict) -> None:
         """One line in place of mmengine's pages; ``config.py`` has the config."""
@@ -73,10 +96,16 @@ class R2mmRunner(Runner):
 
     @master_only
     def _describe_run(self) -> None:
-        texts = {CONFIG: CONFIG_HEADER + config_text(self.cfg), "held_out.txt": "\n".join([*self.held_out, ""])}
+        texts = {CONFIG: CONFIG_HEADER + config_text(self.cfg), HELD_OUT: "\n".join([*self.plan.held_out, ""])}
         for name, text in texts.items():
-            if data := text.encode(errors="replace"):
-                write_atomically(Path(self.work_dir) / name, partial(Path.write_bytes, data=data))
+            if text:
+                write_text(Path(self.work_dir) / name, text)
+
+    def build_log_processor(self, log_processor: Any) -> LogProcessor:
+        settings = dict(log_processor)
+        if settings.pop("type", "LogProcessor") != "LogProcessor":
+            return super().build_log_processor(log_processor)
+        return _EpochOfTotal(**{key: value for key, value in settings.items() if key != "_scope_"})
 
     def build_model(self, model: Any) -> nn.Module:
         with _building("model"):
@@ -97,25 +126,32 @@ class R2mmRunner(Runner):
 
     def build_train_loop(self, loop: Any) -> Any:
         with _building("training loop"):
-            return super().build_train_loop(loop)
+            built = super().build_train_loop(loop)
+        obey_draws(built.dataloader.dataset)
+        self.card = replace(self.card, classes=list(built.dataloader.dataset.metainfo["classes"]))
+        return built
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         with _building("optimiser"):
             return super().build_optim_wrapper(optim_wrapper)
 
-    def _with_dataset(self, loop: Any) -> Any:
-        for metric in loop.evaluator.metrics:
-            if isinstance(metric, GatheredMetric):
-                metric.dataset, metric.work_dir = loop.dataloader.dataset, Path(self.work_dir)
-        return loop
-
     def build_val_loop(self, loop: Any) -> Any:
+        if isinstance(loop, dict) and loop.get("type", "ValLoop") == "ValLoop":
+            kind = PredictorLoop if suits_our_predictor(self.cfg, "val") else ValLoop
+            loop = ConfigDict(loop, type=kind)
         with _building("validation loop"):
-            return self._with_dataset(super().build_val_loop(loop))
+            return self._with_labels(super().build_val_loop(loop))
 
     def build_test_loop(self, loop: Any) -> Any:
         with _building("test loop"):
-            return self._with_dataset(super().build_test_loop(loop))
+            return self._with_labels(super().build_test_loop(loop))
+
+    @staticmethod
+    def _with_labels(loop: Any) -> Any:
+        dataset = loop.dataloader.dataset
+        if "labels" in getattr(dataset, "metainfo", {}):
+            give_labels(loop.evaluator, dataset.data, dataset.data_list)
+        return loop
 
     def _init_model_weights(self) -> None:
         if not self._resume:
@@ -140,7 +176,8 @@ class R2mmRunner(Runner):
         if self._train_loop is None:
             load_weights(self.bare_model, checkpoint["state_dict"], filename)
         else:
-            self.logger.info(start_from(self.bare_model, self.cfg.model, self.classes, checkpoint, filename))
+            self.starts_skilled, note = start_from(self.bare_model, self.cfg.model, self.card, checkpoint, filename)
+            self.logger.info(printable(note))
         loaded = {**checkpoint, "state_dict": self.bare_model.state_dict()}
         self.call_hook("after_load_checkpoint", checkpoint=loaded)
         self._has_loaded = True

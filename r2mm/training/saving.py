@@ -1,24 +1,32 @@
 """A runner's state as a checkpoint of plain data, and back."""
 
 import warnings
-from dataclasses import asdict
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from r2mm.checkpoints.files import CARD_KEY, ModelCard, load_weights, plain
+from r2mm.checkpoints.card import CARD_KEY, ModelCard, plain
+from r2mm.checkpoints.files import load_weights
 from r2mm.data.drawing import class_colour
 from r2mm.errors import UserError
 from r2mm.inference.loading import card_of
+from r2mm.openmmlab.configs import datasets_of
+from r2mm.training.run_folder import data_folders
+
+_FREE = ("test_cfg", "init_cfg", "with_cp", "class_width", "thresholds")
+_FREE += ("tile", "image_sides", "pixel_size", "trained_on")  # which follow from the data
 
 
 def snapshot(runner: Any, progress: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
-    state, classes = runner.bare_model.state_dict(), runner.classes
+    state, classes = runner.bare_model.state_dict(), runner.card.classes
     numbers = torch.cat([tensor.flatten() for tensor in state.values() if tensor.is_floating_point()])
     if not numbers.isfinite().all():
         raise UserError(f"the weights are not finite after step {runner.iter}; the last good checkpoints are kept")
     dataset_meta = dict(classes=tuple(classes), palette=[class_colour(i) for i in range(len(classes))])
     meta = dict(progress, seed=runner.seed, epoch_length=len(runner.train_dataloader), dataset_meta=dataset_meta)
+    meta["identity"] = runner.plan.identity
     checkpoint = {CARD_KEY: runner.card.to_plain(), "meta": meta, "state_dict": state}
     runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
     if with_optimizer:
@@ -35,19 +43,30 @@ def _settings(card: ModelCard) -> dict[str, Any]:
     def flat(value: Any, name: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             return {name: list(value) if isinstance(value, tuple) else value}
-        free = ("test_cfg", "init_cfg", "with_cp", "class_width")
-        parts = (flat(item, f"{name}.{key}") for key, item in value.items() if key not in free)
+        parts = (flat(item, f"{name}.{key}") for key, item in value.items() if key not in _FREE)
         return {key: item for part in parts for key, item in part.items()}
 
-    return flat(asdict(card), "")
+    return flat(card.to_plain(), "")
+
+
+def _has_same_data(runner: Any, meta: dict[str, Any], source: str) -> bool:
+    if "identity" in meta:
+        return meta["identity"]["data"] == runner.plan.identity["data"]
+    # Format 1 has only the config beside it to tell. A folder that is gone may have moved here.
+    earlier = {folder for folder in data_folders(Path(source).parent) if folder.exists()}
+    return not earlier or Path(datasets_of(runner.cfg)["train"].get("data_root") or "").resolve() in earlier
 
 
 def _check_same_run(runner: Any, checkpoint: dict[str, Any], source: str) -> None:
     if "optimizer" not in checkpoint:
         raise UserError(f"{source} has no optimiser state: resume from last.pth, or start from it with --load-from")
-    steps, card = len(runner.train_dataloader), card_of(checkpoint, source)
+    steps, card, meta = len(runner.train_dataloader), card_of(checkpoint, source), checkpoint["meta"]
+    if not _has_same_data(runner, meta, source):
+        raise UserError(f"{source} was trained on other images or labels: start a new run, perhaps with --load-from")
     now = _settings(runner.card) | {".steps an epoch": steps}
-    then = (_settings(card) if card else now) | {".steps an epoch": checkpoint["meta"].get("epoch_length", steps)}
+    then = (_settings(card) if card else now) | {".steps an epoch": meta.get("epoch_length", steps)}
+    for key, value in meta.get("identity", {}).items():
+        then[f".{key}"], now[f".{key}"] = value, runner.plan.identity[key]
     if changed := [key for key in {**then, **now} if then.get(key) != now.get(key)]:
         key = changed[0]
         raise UserError(
@@ -74,7 +93,8 @@ def restore(runner: Any, checkpoint: dict[str, Any], source: str) -> None:
     load_weights(runner.bare_model, checkpoint["state_dict"], source)
     meta, wrapper = checkpoint["meta"], runner.optim_wrapper
     runner.train_loop._epoch, runner.train_loop._iter = meta["epoch"], meta["iter"]
-    runner._seed = runner.train_dataloader.sampler.seed = meta["seed"]
+    if card := card_of(checkpoint, source):
+        runner.card = replace(runner.card, thresholds=card.thresholds)
     _replay_schedule(runner)
     scheduled = [{key: value for key, value in group.items() if key != "params"} for group in wrapper.param_groups]
     wrapper.load_state_dict(checkpoint["optimizer"])

@@ -51,7 +51,7 @@ def found(boxes, labels, score=0.5):
 def report(folder, samples, counted, classes, ranked=None, split="test"):
     ranked = ranked or counted
     metrics = detection_scores(samples, ranked, classes, "coco") | error_analysis(samples, counted, classes)
-    metrics |= dict(checkpoint=classes[0], data="/d", split=split, images=len(samples), box_type="upright")
+    metrics |= dict(model=classes[0], data="/d", split=split, images=len(samples), box_type="upright")
     metrics["thresholds"] = dict(scores=dict.fromkeys(classes, 0.4), iou=0.5, fitted=True)
     write_report(folder / "report.html", metrics, samples, ranked, counted, lambda *_: np.zeros((9, 50, 3), np.uint8))
     return Page((folder / "report.html").read_text("utf-8"))

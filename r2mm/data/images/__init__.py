@@ -3,10 +3,8 @@
 from r2mm.data.images.files import IMAGE_SUFFIXES, is_image, list_files, list_images, write_image
 from r2mm.data.images.georeference import LONLAT, Georeference
 from r2mm.data.images.measuring import measure_bands
-from r2mm.data.images.one_range import Intensity, as_rgb, measure_intensity  # noqa: F401
-from r2mm.data.images.one_range import as_rgb as read_image
 from r2mm.data.images.opening import check_image, open_image
-from r2mm.data.images.pictures import picture
+from r2mm.data.images.pictures import picture, read_image
 from r2mm.data.images.raster import MAX_PIXELS, Raster, Window
 from r2mm.data.images.view import View
 

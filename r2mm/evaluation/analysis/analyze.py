@@ -10,9 +10,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from r2mm.checkpoints.files import ModelCard, plain, shipped_weights
-from r2mm.data.images import read_image
-from r2mm.data.resizing import center_crop, letterbox, with_channels
+from r2mm.checkpoints.card import ModelCard, plain
+from r2mm.checkpoints.files import shipped_weights
+from r2mm.data.images import View, open_image
+from r2mm.data.resizing import center_crop, letterbox
 from r2mm.data.scenes import draw_scene
 from r2mm.errors import UserError
 from r2mm.evaluation.analysis.costs import costs
@@ -20,20 +21,29 @@ from r2mm.evaluation.analysis.curves import plot_curves, read_history
 from r2mm.evaluation.analysis.equivariance import delta_sizes, equivariance_errors, fit_norms, row_outputs
 from r2mm.evaluation.analysis.pictures import draw_feature_maps, draw_heat_maps
 from r2mm.folders import new_folder
-from r2mm.inference.loading import Normalized, build_network, load_network
+from r2mm.inference.loading import build_network, load_network
 from r2mm.models.detector import DenseDetector
+from r2mm.models.normalized import Normalized
+from r2mm.structures.bands import Bands
+from r2mm.structures.inputs import ModelInput
 from r2mm.text import printable, table
+
+
+def _input_of(model: Mapping, size: int) -> ModelInput:
+    channels = model.get("options", {}).get("in_chans") or model.get("backbone", {}).get("in_channels", 3)
+    return ModelInput(size, Bands(channels, channels))
 
 
 def _fresh_card(name: str, options: Mapping[str, Any]) -> ModelCard:
     if timm.is_model(name) and not name.endswith(".py"):
         cfg: Any = timm.models.get_pretrained_cfg(name)
-        return ModelCard("classify", [""] * cfg.num_classes, dict(name=name, options=dict(options)), cfg.input_size[1])
+        model = dict(name=name, options=dict(options))
+        return ModelCard("classify", [""] * cfg.num_classes, model, _input_of(model, cfg.input_size[1]))
     from r2mm.openmmlab.configs import load_config, task_of
 
     cfg = load_config(name, options)
     size = cfg.get("input_size") if isinstance(cfg.get("input_size"), int) else 640
-    return ModelCard(task_of(cfg), [""] * cfg.model.get("num_classes", 0), plain(cfg.model), size)
+    return ModelCard(task_of(cfg), [""] * cfg.model.get("num_classes", 0), plain(cfg.model), _input_of(cfg.model, size))
 
 
 def _open(name: str, options: Mapping[str, Any]) -> tuple[ModelCard, nn.Module, bool]:
@@ -44,15 +54,18 @@ def _open(name: str, options: Mapping[str, Any]) -> tuple[ModelCard, nn.Module, 
         return *load_network(name), True
     card = _fresh_card(name, options)
     torch.manual_seed(0)
-    return card, build_network(card, name).eval(), False
+    return card, build_network(card, name, trusted=True).eval(), False
 
 
 def _input(card: ModelCard, path: Path | None, size: int) -> Tensor:
-    image = read_image(path, card.intensity) if path else draw_scene(np.random.default_rng(1), 256)[0]
+    if path:
+        image = View(open_image(path), card.input.bands).read()
+    else:
+        image = draw_scene(np.random.default_rng(1), 256)[0][..., np.arange(card.input.bands.channels) % 3]
     if card.task == "detect":
         pixels = letterbox(image, size / max(image.shape[:2]), exact=True)[0]
     else:
-        pixels = center_crop(with_channels(image, card.channels), size, card.crop, exact=True)
+        pixels = center_crop(image, size, card.input.crop, exact=True)
     return torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255
 
 
@@ -61,9 +74,9 @@ def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | 
     if not isinstance(network, DenseDetector | Normalized):
         raise UserError(f"{name} has mmdet's parts; analyze takes SBDet, our YOLOv8 and timm's classifiers")
     # At the model's own size: a transformer would fail at any other before it could be told this.
-    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input_size)).values()):
+    if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input.size)).values()):
         raise UserError(f"{name} has no feature maps to analyze")
-    size = size or card.input_size
+    size = size or card.input.size
     size = -(-size // 32) * 32 if card.task == "detect" else size
     images = _input(card, image, size)
     if not trained:
@@ -71,7 +84,7 @@ def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | 
     errors, deltas = equivariance_errors(network, images), delta_sizes(network)
     rows = [
         dict(row=row, module=kind, parameters=count, flops=flops, equivariance_error=errors.get(row))
-        for row, (kind, count, flops) in costs(network, card.channels, size).items()
+        for row, (kind, count, flops) in costs(network, card.input.bands.channels, size).items()
     ]
     lines: list[list[Any]] = [["row", "module", "parameters", f"GFLOPs at {size}²", "equivariance error"]]
     for row, kind, count, flops, error in map(dict.values, rows):

@@ -9,8 +9,8 @@ import numpy as np
 
 from r2mm.data.drawing import draw_caption, draw_objects
 from r2mm.data.images import View, is_image, picture, write_image
+from r2mm.inference.classifier import Classification
 from r2mm.inference.detections import Detections
-from r2mm.inference.predictors import Classification
 from r2mm.inference.sources import Item
 from r2mm.inference.videos import MAX_VIDEO_SIDE, VideoFile
 from r2mm.machine import cores

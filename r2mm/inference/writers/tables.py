@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from r2mm.errors import UserError
+from r2mm.inference.classifier import Classification
 from r2mm.inference.detections import Detections
-from r2mm.inference.predictors import Classification
 from r2mm.inference.sources import Failure, Item
 from r2mm.inference.writers.base import rounded
 from r2mm.inference.writers.files import GrowingFile, JsonList

@@ -1,0 +1,32 @@
+"""Bring what earlier releases wrote up to today's format. Each function raises a version by one."""
+
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+FORMAT_VERSION = 2
+
+
+def _card_from_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew RGB alone, with one range for all three bands, and ran tiles at the size it trained on."""
+    channels = old["model"].get("options", {}).get("in_chans", 3)
+    intensity = old.get("intensity") and [old["intensity"]] * channels
+    described = dict(size=old["input_size"], bands=dict(count=channels, channels=channels, intensity=intensity))
+    described |= {key: old[key] for key in ("short_side", "crop") if key in old}
+    if old.get("tile_scale"):
+        described |= dict(scale=old["tile_scale"], tile=old["input_size"], overlap=old["tile_overlap"])
+    kept = {key: old[key] for key in ("task", "classes", "model", "exact", "held_out") if key in old}
+    return {**kept, "input": described}
+
+
+_CARD_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _card_from_1}
+
+
+def migrate_card(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    for step in range(version, FORMAT_VERSION):
+        fields = _CARD_STEPS[step](fields)
+    return fields
+
+
+def migrate_dataset_config(dataset: MutableMapping[str, Any]) -> None:
+    """In a run's ``config.py``, version 1 names a folder of tiles; they are now drawn from the images."""
+    dataset.pop("tiles", None)

@@ -1,0 +1,57 @@
+"""The model's input, as both the card and the config's pipelines state it."""
+
+import math
+from dataclasses import replace
+
+import timm
+from mmengine import Config
+
+from r2mm.checkpoints.card import ModelCard, plain
+from r2mm.inference.loading import build_network, has_our_head
+from r2mm.openmmlab.configs import LOADERS, datasets_of, of_type, task_of
+from r2mm.structures.bands import Bands
+from r2mm.structures.inputs import MULTIPLE, ModelInput
+from r2mm.training.planning.facts import our_head
+
+_MMDETS_USUAL = (1333, 800)
+
+
+def model_input(cfg: Config, bands: Bands) -> ModelInput:
+    """From ``input_size`` and ``tiling`` or, in a config without them, from the pipeline that it tests with."""
+    dataset = list(datasets_of(cfg).values())[-1]
+    if size := cfg.get("input_size") or dataset.get("size"):
+        tiling = cfg.get("tiling") or {}
+        return ModelInput(size, bands, **tiling, tile=max(ModelInput.tile, 4 * tiling.get("overlap", 0)))
+    for step in dataset.get("pipeline", ()):
+        if step["type"] == "Letterbox":
+            return ModelInput(step.get("size") or ModelInput.tile, bands, scale=step.get("scale"))
+    steps = [step for step in dataset.get("pipeline", ()) if "Resize" in str(step["type"]) and "scale" in step]
+    sides = steps[0]["scale"] if steps else _MMDETS_USUAL
+    sides = [sides] if isinstance(sides, int) else sides
+    return ModelInput(max(sides), bands, short_side=min(sides))
+
+
+def card_for(cfg: Config, classes: list[str], described: ModelInput) -> ModelCard:
+    """Also writes the input into ``cfg``'s pipelines. Exactness is what the built parts say of themselves."""
+    if task_of(cfg) == "classify":
+        if getattr(timm.models.get_pretrained_cfg(cfg.model.name), "fixed_input_size", False):
+            cfg.model.setdefault("options", {}).setdefault("img_size", described.size)
+        model = dict(name=cfg.model.name, options=plain(cfg.model.get("options") or {}))
+    else:
+        model = plain(cfg.model)
+    head = our_head(model)
+    card = ModelCard(task_of(cfg), classes, model, described, box_type=head.BOX_TYPE if head else "upright")
+    if card.task == "classify" or has_our_head(model):
+        network = build_network(card, cfg.filename or "the config", trusted=True)
+        described = replace(described, multiple=getattr(network, "multiple", MULTIPLE))
+        card = replace(card, exact=bool(network.exact), input=described)
+
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        for step in of_type(loader, "FastMosaic", "Letterbox", "ClassificationFolder") if cfg.get("input_size") else ():
+            padded = math.ceil(described.size / described.multiple) * described.multiple
+            step["size"] = padded if step["type"] == "FastMosaic" else described.size
+            if step["type"] == "Letterbox":
+                step["scale"] = described.scale
+        for step in of_type(loader, "Letterbox"):
+            step["exact"] = card.exact
+    return card

@@ -1,0 +1,160 @@
+"""What a plan is made from: the machine, the data, and the checkpoint that a run starts from."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.dist import get_world_size
+
+from r2mm.checkpoints.card import ModelCard, digest, pack_fingerprints
+from r2mm.data.images import measure_bands, open_image
+from r2mm.errors import UserError
+from r2mm.machine import cores, has_fast_bfloat16
+from r2mm.models.detector import PARTS
+from r2mm.openmmlab.configs import AUTO, FOLDER_TYPES, datasets_of, of_type, task_of
+from r2mm.openmmlab.datasets import folder_data
+from r2mm.openmmlab.transforms import bands_from
+from r2mm.structures.bands import Bands, parse_bands
+from r2mm.structures.boxes import BOX_TYPES
+
+Say = Callable[[str], None]
+_MEASURED = 32  # images
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One process's share of it."""
+
+    device: str = "cpu"
+    cores: int = 2
+    processes: int = 1
+    fast_bfloat16: bool = False
+    gpu_bytes: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device == "cuda"
+
+
+def describe_machine(device: torch.device) -> Machine:
+    share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return Machine(device.type, share, get_world_size(), has_fast_bfloat16(device), memory)
+
+
+@dataclass(frozen=True)
+class Start:
+    """A checkpoint to resume or to fine-tune."""
+
+    card: ModelCard | None
+    checkpoint: dict[str, Any]
+    resumes: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A labelled folder, with its validation split.
+
+    Attributes:
+        splits: The one that each loader will read.
+        pixel_size: In metres, where the files agree on one.
+        trained_on: For the card, if validation's images were taken out of train.
+        digest: Of the training images' names and labels, wherever the folder lies.
+    """
+
+    data: Any
+    splits: dict[str, str]
+    bands: Bands
+    pixel_size: float | None = None
+    trained_on: str | None = None
+    digest: str = ""
+
+
+def our_head(model: Any) -> Any:
+    """The class of a model's head, if it is ours."""
+    return PARTS.get(str((model.get("bbox_head") or {}).get("type")).removeprefix("mmdet."))
+
+
+def wanted_boxes(cfg: Config, start: Start | None) -> str | None:
+    """``None`` leaves it to the labels."""
+    stated = None if cfg.get("boxes") == AUTO else cfg.get("boxes")
+    if stated not in (None, *BOX_TYPES) or (stated and task_of(cfg) == "classify"):
+        raise UserError(f"boxes must be {' or '.join(BOX_TYPES)}, and is for detectors; it cannot be {stated!r}")
+    loader, head = cfg.get("train_dataloader"), our_head(cfg.model)
+    carries_any = of_type(loader, "FastMosaic") or any(s.get("box_type") for s in of_type(loader, "LoadAnnotations"))
+    if task_of(cfg) == "detect" and not (head and carries_any):
+        if stated not in (None, "upright"):
+            raise UserError(f"{stated} boxes need one of r2mm's heads and a pipeline that starts with FastMosaic")
+        return "upright"
+    if stated or not head:
+        return stated
+    if head.BOX_TYPE != "upright":
+        return head.BOX_TYPE
+    return start.card.box_type if start and start.resumes and start.card else None
+
+
+def _splits(datasets: dict[str, Any], data: Any) -> dict[str, str]:
+    splits = {name: dataset["split"] for name, dataset in datasets.items()}
+    for name in set(splits) - {"train"}:
+        if splits[name] == "test" and not len(data.splits.get("test", ())):
+            splits[name] = "val"
+            if name == "val":  # which training must then leave alone
+                splits["train"] = "train"
+    return splits
+
+
+def _bands(cfg: Config, images: Any, start: Start | None) -> Bands:
+    chosen = parse_bands(cfg.bands) if cfg.get("bands") not in (None, AUTO) else None
+    if start and start.resumes and start.card and chosen in (None, start.card.input.bands.chosen):
+        return start.card.input.bands
+    bands = measure_bands(images if isinstance(images, list) else images[:1], chosen)
+    part, key = ("options", "in_chans") if task_of(cfg) == "classify" else ("backbone", "in_channels")
+    if (channels := (cfg.model.get(part) or {}).get(key, bands.channels)) != bands.channels:
+        if channels != 1 or bands.channels != 3:
+            raise UserError(f"model.{part}.{key} is {channels}, but the images give {bands.count} bands; see --bands")
+        bands = Bands(1, 1, chosen, bands.intensity and bands.intensity[:1])
+    if stated := datasets_of(cfg)["train"].get("intensity"):
+        if np.shape(stated) not in ((2,), (bands.count, 2)) or not (np.diff(stated) > 0).all():
+            raise UserError(f"intensity must be (low, high), or that for each of {bands.count} bands, not {stated}")
+        bands = replace(bands, intensity=bands_from(dict(count=bands.count), stated).intensity)
+    return bands
+
+
+def _pixel_size(paths: list[str]) -> float | None:
+    sizes: Any = [open_image(path).pixel_size for path in paths[:: -(-len(paths) // _MEASURED)]]
+    return float(np.median(sizes)) if all(sizes) and max(sizes) < 1.3 * min(sizes) else None
+
+
+def data_root(cfg: Config) -> str | None:
+    """``None`` if the config has mmdet's own data sets."""
+    train = datasets_of(cfg)["train"]
+    if train["type"] not in FOLDER_TYPES:
+        return None
+    if not train.get("data_root"):
+        raise UserError("this config needs data: give --data DIR")
+    return str(Path(train["data_root"]).expanduser().absolute())
+
+
+def survey(cfg: Config, start: Start | None = None) -> Survey | None:
+    if not (root := data_root(cfg)):
+        return None
+    datasets, task = datasets_of(cfg), task_of(cfg)
+    stated = next(filter(None, (d.get("metainfo", {}).get("classes") for d in datasets.values())), None)
+    data = folder_data(root, task, wanted_boxes(cfg, start), [stated] if isinstance(stated, str) else stated)
+    splits = _splits(datasets, data)
+    train = data.split(splits["train"])
+    images = [sample.path for sample in train] if task == "detect" else train.images
+    labels = [sample.labels.tolist() for sample in train] if task == "detect" else train.labels.tolist()
+    return Survey(
+        data,
+        splits,
+        _bands(cfg, images, start),
+        _pixel_size(images) if task == "detect" else None,
+        pack_fingerprints(data.fingerprints("train")) if data.held_out and isinstance(images, list) else None,
+        digest([*data.names(splits["train"]), repr(labels)]),
+    )

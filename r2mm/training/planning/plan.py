@@ -1,0 +1,116 @@
+"""From a recipe, the data and the machine to a run's config and its card. Nothing is read or written here."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from mmengine import Config
+
+from r2mm.checkpoints.card import ModelCard, digest
+from r2mm.errors import UserError
+from r2mm.openmmlab.configs import AUTO, datasets_of, of_type, task_of
+from r2mm.structures.bands import Bands
+from r2mm.training.planning.card import card_for, model_input
+from r2mm.training.planning.data import attach_data
+from r2mm.training.planning.facts import Machine, Say, Start, Survey
+from r2mm.training.planning.schedule import plan_batch, plan_crops, plan_epochs, plan_precision, plan_workers
+from r2mm.training.planning.sizes import plan_sizes
+
+_CHECKPOINT_SETTINGS = ("interval", "by_epoch", "save_best", "rule", "max_keep_ckpts")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """``notes`` say each choice. ``identity`` is what, besides the card, a resume must not change."""
+
+    config: Config
+    card: ModelCard
+    notes: list[str]
+    held_out: list[str]
+    identity: dict[str, Any]
+
+
+def _check(cfg: Config, found: Survey | None) -> None:
+    for key in ("max_epochs", "max_iters", "val_interval"):
+        value = cfg.train_cfg.get(key, 1)
+        if value != AUTO and not (isinstance(value, int) and value > 0):
+            raise UserError(f"train_cfg.{key} must be a whole number above 0, not {value!r}")
+    refused = ("boxes", "bands", "tiling") if not found else ("tiling",) if task_of(cfg) == "classify" else ()
+    for key in refused:
+        if cfg.get(key) not in (None, AUTO, dict(scale=AUTO, overlap=AUTO)):
+            raise UserError(f"{key} is for {'detectors' if found else 'a labelled folder: give --data DIR'}")
+
+
+def _plan_hooks(cfg: Config) -> None:
+    hooks = cfg.setdefault("default_hooks", {})
+    stated = {"save_last": True, "save_optimizer": True, **(hooks.get("checkpoint") or {})}
+    for key, value in stated.items():
+        if key not in (*_CHECKPOINT_SETTINGS, "type", "_scope_") and not (key.startswith("save_") and value is True):
+            raise UserError(f"a run keeps last.pth and best.pth, and cannot obey default_hooks.checkpoint.{key}")
+    by_epoch = stated.get("by_epoch", True) and "max_iters" not in cfg.train_cfg
+    hooks["checkpoint"] = dict(type="LastAndBestHook", interval=1 if by_epoch else 1000)
+    hooks["checkpoint"].update({key: stated[key] for key in _CHECKPOINT_SETTINGS if key in stated}, by_epoch=by_epoch)
+    hooks["runtime_info"] = dict(type="HistoryHook", interval=(hooks.get("logger") or {}).get("interval", 10))
+    hooks["repeatable"], hooks["norms"] = dict(type="RepeatableHook"), dict(type="FreshNormsHook")
+    if cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+        for hook in of_type(cfg.get("custom_hooks"), "EMAHook"):
+            hook["type"] = "SteppedEMAHook"
+    if cfg.train_dataloader.get("sampler", {}).get("type") == "DefaultSampler":
+        cfg.train_dataloader.sampler.type = "SeededSampler"
+    imports = cfg.setdefault("custom_imports", {}).get("imports", [])
+    cfg.custom_imports["imports"] = list(dict.fromkeys(["r2mm", *([imports] if isinstance(imports, str) else imports)]))
+
+
+def _plan_for_data(cfg: Config, found: Survey, machine: Machine, start: Start | None, say: Say) -> None:
+    attach_data(cfg, found, start.checkpoint["state_dict"] if start else None, say)
+    dataset, data = datasets_of(cfg)["train"], found.data
+    train, val = (data.split(found.splits.get(name, "val")) for name in ("train", "val"))
+    per_epoch = min(len(train), dataset.get("indices") or len(train))
+    resumes = bool(start and start.resumes)
+    if task_of(cfg) == "detect":
+        train, earlier = train[:per_epoch], start and start.card
+        knows_the_classes = earlier and earlier.task == "detect" and set(earlier.classes) & set(data.classes)
+        sized = train if any(len(sample.counted) for sample in train) else data.split(found.splits["train"])
+        plan_sizes(cfg, sized, machine, earlier.input if earlier and knows_the_classes else None, resumes, say)
+        dataset.pop("tiling", None)
+    plan_batch(cfg, per_epoch, machine, say)
+    if cfg.get("tiling"):
+        steps = start.checkpoint.get("meta", {}).get("epoch_length") if start and resumes else None
+        per_epoch = plan_crops(cfg, train, machine, steps)
+    plan_epochs(cfg, per_epoch, train, val, machine, say)
+
+
+def _identity(cfg: Config, found: Survey | None, machine: Machine) -> dict[str, Any]:
+    dataset = datasets_of(cfg)["train"]
+    steps = [{k: v for k, v in step.items() if k != "close_last"} for step in dataset.to_dict().get("pipeline", ())]
+    return {
+        "data": found.digest if found else str(dataset.get("ann_file")),
+        "batch": cfg.train_dataloader.get("batch_size", 1) * machine.processes,
+        "augmentation": repr(steps or cfg.model.get("augment")).replace("(", "[").replace(")", "]"),
+        "optimiser": str(cfg.optim_wrapper.get("optimizer", {}).get("type")),
+    }
+
+
+def plan(recipe: Config, found: Survey | None, machine: Machine, start: Start | None = None) -> Plan:
+    """``found`` is ``None`` for mmdet's own data sets, which state their classes only once they are built."""
+    cfg, notes = Config(recipe.to_dict()), list[str]()
+    _check(cfg, found)
+    plan_precision(cfg, machine, notes.append)
+    if found:
+        _plan_for_data(cfg, found, machine, start, notes.append)
+    else:
+        cfg.tiling = None
+    plan_workers(cfg, machine)
+    _plan_hooks(cfg)
+    if start and start.resumes and "seed" in start.checkpoint.get("meta", {}):
+        cfg.setdefault("randomness", {})["seed"] = start.checkpoint["meta"]["seed"]
+
+    described = model_input(cfg, found.bands if found else Bands())
+    if found and task_of(cfg) == "detect":
+        seen = [sample for name, split in found.data.splits.items() if name != "test" for sample in split]
+        sides = np.percentile([max(sample.width, sample.height) for sample in seen], (0, 50, 100)).round()
+        described = replace(described, image_sides=tuple(sides.astype(int).tolist()), pixel_size=found.pixel_size)
+    card, held_out = card_for(cfg, list(found.data.classes) if found else [], described), []
+    if found and (held_out := found.data.held_out):
+        card = replace(card, held_out=digest(held_out), trained_on=found.trained_on)
+    return Plan(cfg, card, notes, held_out, _identity(cfg, found, machine))

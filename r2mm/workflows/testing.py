@@ -1,0 +1,161 @@
+"""``r2mm test``: score a checkpoint or an export on a split, and write ``metrics.json`` and a report."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from r2mm.checkpoints.card import ModelCard, digest
+from r2mm.checkpoints.files import locate, write_text
+from r2mm.data.classification import read_classified
+from r2mm.data.images import picture
+from r2mm.data.read import read_dataset
+from r2mm.errors import UserError
+from r2mm.evaluation.errors import error_analysis
+from r2mm.evaluation.evaluator import Evaluation, evaluate_classifier, evaluate_detector
+from r2mm.evaluation.report import write_report
+from r2mm.inference.detector import Detector
+from r2mm.inference.loading import import_user_modules
+from r2mm.inference.opening import predictor_for
+from r2mm.inference.runtimes import open_model
+from r2mm.text import printable, table
+
+
+def _trained_on(data: Any, split: str, card: ModelCard, run: Path) -> np.ndarray:
+    """For each image of a split that a run may have divided, whether it trained on it."""
+    if card.trained_on:
+        return card.was_trained_on(data.fingerprints(split))
+    # Without fingerprints, only the held-out images are known to be unseen.
+    listed, candidates = run / "held_out.txt", []
+    with suppress(UserError):  # too little to divide, so no run was made on it
+        candidates.append(data.for_training().held_out)
+    candidates.append(listed.read_text(encoding="utf-8").splitlines() if listed.is_file() else [])
+    held_out = next((set(names) for names in candidates if digest(names) == card.held_out), set())
+    unseen = np.array([name in held_out for name in data.names(split)])
+    return ~unseen & (2 * unseen.sum() > len(held_out))
+
+
+def _chosen_split(data: Any, name: str | None, default: str, card: ModelCard, run: Path) -> tuple[str, Any]:
+    """Where the run held images out, ``train`` is what it trained on, and ``val`` is all the rest."""
+    present = [split for split in ("train", "val") if len(data.splits.get(split, ()))]
+    if card.held_out and len(present) == 1 and (seen := _trained_on(data, present[0], card, run)).any():
+        whole = data.splits[present[0]]
+        parts = {"train": np.flatnonzero(seen).tolist(), "val": np.flatnonzero(~seen).tolist()}
+        data = replace(data, splits=data.splits | {split: data.take(whole, rows) for split, rows in parts.items()})
+        if not (name or parts["val"] or len(data.splits.get("test", ()))):
+            raise UserError(f"the model was trained on every image of {data.root}; --split train scores them anyway")
+    name = name or next(n for n in (default, "test", "val", *data.splits) if len(data.splits.get(n, ())))
+    return name, data.split(name)
+
+
+def summary(metrics: Mapping[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:.4f}" if isinstance(value, float) else "-" if value is None else str(value)
+
+    scalars = {key: value for key, value in metrics.items() if not isinstance(value, dict | list) and value is not None}
+    tables = [table([["metric", "value"], *([key, cell(value)] for key, value in scalars.items())])]
+    if per_class := metrics.get("AP_per_class"):
+        keys = ["AP", "AP50", "precision", "recall", "F1", "count_error", "count_bias"]
+        rows = ([name, *(cell(metrics[f"{key}_per_class"][name]) for key in keys)] for name in per_class)
+        tables.insert(0, table([["class", *keys], *rows]))
+    if turned := metrics.get("rotations"):
+        keys = list(turned["0"])
+        rows = ([f"{degrees}°", *(cell(entry.get(key)) for key in keys)] for degrees, entry in turned.items())
+        tables.append(table([["turn", *keys], *rows]))
+    return "\n\n".join(tables)
+
+
+def _errors(detector: Detector, samples: list, result: Evaluation) -> dict[str, Any]:
+    scores = dict(zip(detector.classes, result.thresholds.scores, strict=True))
+    fitted = bool(detector.card.thresholds) and detector.min_score is None
+    thresholds = dict(scores=scores, iou=result.thresholds.iou, fitted=fitted)
+    return error_analysis(samples, result.counted, detector.classes) | {"thresholds": thresholds}
+
+
+def test(
+    checkpoint: str | Path,
+    data: str | Path | None = None,
+    work_dir: str | Path | None = None,
+    *,
+    config: str | Path | None = None,
+    split: str | None = None,
+    rotations: bool = False,
+    min_score: float | None = None,
+    iou: float | None = None,
+    scale: float | None = None,
+    bands: str | Sequence[int] | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    imports: str | Sequence[str] = (),
+    device: str | None = None,
+    runtime: str | None = None,
+    half: bool | None = None,
+    launcher: str = "none",
+) -> dict[str, Any]:
+    """Score a model, write ``metrics.json`` and a detector's ``report.html``, and give the metrics.
+
+    Args:
+        data: A labelled folder, in place of the config's data.
+        work_dir: For the files. By default beside the checkpoint.
+        config: For its data, its ``test_cfg`` and its metrics, or for a checkpoint that does not describe its model.
+        split: By default test, or else val.
+        rotations: Also score at each quarter turn and at 45°.
+        min_score: With ``iou``, what counts as an object in the report. AP does not depend on them.
+
+    The others are as for ``Detector`` and ``train``.
+    """
+    import_user_modules(imports)
+    path, for_detectors = locate(checkpoint), dict(min_score=min_score, iou=iou, scale=scale)
+    folder = Path(work_dir or (path.parent if Path(checkpoint).is_file() else Path("work_dirs") / path.stem))
+    metrics: dict[str, Any] = {"model": str(checkpoint)}
+    configured, report = None, None
+    if config or cfg_options or launcher != "none":
+        from r2mm.workflows.configured_test import ConfiguredTest  # a checkpoint alone needs no OpenMMLab package
+
+        configured = ConfiguredTest(path, config, data, cfg_options or {}, device, launcher)
+    if configured and configured.needs_mmdets_loop:
+        flags = dict(for_detectors, rotations=rotations or None, bands=bands, runtime=runtime)
+        if given := [name.replace("_", "-") for name, value in flags.items() if value is not None]:
+            raise UserError(
+                f"--{given[0]} needs boxes in a labelled folder: give the checkpoint alone, with --data DIR"
+            )
+        metrics |= configured.run_mmdets_loop(split, folder, bool(half))
+    else:
+        dataset = configured.dataset if configured else {}
+        if not (root := data or dataset.get("data_root")):
+            raise UserError("give the data to score on: --data DIR")
+        opened = configured.open(runtime, half) if configured else open_model(path, device, runtime, half)
+        predictor, card = predictor_for(opened, bands, **for_detectors), opened[0]
+        labelled = read_dataset(root, card.box_type) if isinstance(predictor, Detector) else read_classified(root)
+        for problem in labelled.problems:
+            print(f"data: {printable(problem)}", file=sys.stderr)
+        labelled = labelled.with_classes(predictor.classes)
+        split, chosen = _chosen_split(labelled, split, dataset.get("split", "test"), card, path.parent)
+        if count := dataset.get("indices"):
+            chosen = labelled.take(chosen, list(range(min(count, len(chosen)))))  # type: ignore[arg-type]
+        if not len(chosen):
+            raise UserError(f"the {split} split of {root} has no images")
+        metrics |= {"data": str(root), "split": split, "images": len(chosen)}
+        if isinstance(predictor, Detector):
+            result = evaluate_detector(predictor, chosen, labelled.layout, rotations)
+            metrics |= {"box_type": card.box_type, **result.metrics, **_errors(predictor, chosen, result)}
+            metrics |= configured.further_scores(labelled, chosen, result.found) if configured else {}
+            view = predictor.view
+            report = chosen, result.found, result.counted, lambda one, side: picture(view(one.path).overview(side))
+        else:
+            metrics |= evaluate_classifier(predictor, chosen, rotations)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(summary(metrics))
+        write_text(folder / "metrics.json", json.dumps(metrics, indent=1))
+        if report:
+            write_report(folder / "report.html", metrics, *report)
+        print(f"\nwrote {folder / 'metrics.json'}" + (f" and {folder / 'report.html'}" if report else ""))
+    return metrics
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it from a module that imports it
