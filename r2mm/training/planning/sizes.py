@@ -14,7 +14,7 @@ from r2mm.structures.inputs import MULTIPLE, ModelInput
 from r2mm.training.planning.facts import Machine, Say
 
 # In the network's pixels, whose finest cells are 8. An object's size is the root of its area.
-TYPICAL_OBJECT, TYPICAL_WIDTH, SMALLEST_CLASS = 32, 20, 20
+TYPICAL_OBJECT, TYPICAL_WIDTH, SMALLEST_CLASS = 32, 15, 20
 SMALL_OBJECT = 12  # a quarter of the objects may fall below this
 LEAST_CROP, USUAL_CROP, MOST_CROP = 64, 160, 384
 ROOM = 1.25  # of a crop or an overlap, over the objects that it must hold
