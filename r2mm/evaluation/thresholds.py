@@ -21,7 +21,8 @@ _OVERLAPS = (0.2, 0.35, 0.5, 0.65, HIGHEST_IOU)
 _FIRST_OVERLAP = 0.5
 _COUNT_WEIGHT = 2.0
 _F1_SLACK, _F1_WEIGHT = 0.02, 10.0  # better counts may not cost more F1 than this
-_SHARED_SPREAD, _CLASS_SPREAD = 1.0, 0.5  # in logits
+_SHARED_SPREAD, _CLASS_SPREADS = 1.0, (0.5, 1.2)  # in logits
+_HITS_PER_LOGIT = 8  # the more hits a class has, the further it may lie from the others
 _SHARPNESS = 0.25  # under 1, as the objects of one image are not independent
 _LEAST_HITS, _LEAST_F1 = 5, 0.1  # below either, the default stays
 
@@ -113,7 +114,8 @@ def _weighted_mean(values: np.ndarray, merit: np.ndarray) -> np.ndarray:
 def _class_scores(tally: _Tally, default: float) -> np.ndarray:
     merit = tally.merit(tally.support)
     shared = _weighted_mean(_LOGITS, merit.sum(0) - ((_LOGITS - _logit(default)) / _SHARED_SPREAD) ** 2 / 2)
-    return _sigmoid(_weighted_mean(_LOGITS, merit - ((_LOGITS - shared) / _CLASS_SPREAD) ** 2 / 2))
+    spreads = (tally.support / _HITS_PER_LOGIT).clip(*_CLASS_SPREADS)
+    return _sigmoid(_weighted_mean(_LOGITS, merit - ((_LOGITS - shared) / spreads) ** 2 / 2))
 
 
 def fit_thresholds(samples: Sequence[Sample], candidates: Sequence[Detections], classes: int) -> Thresholds:
