@@ -1,5 +1,6 @@
 """Predict on a file, a folder or a video, and write the results as they come."""
 
+import copy
 import os
 import re
 import signal
@@ -27,6 +28,7 @@ from r2mm.inference.writers.tables import COUNTS, REPORT, Tables
 from r2mm.text import printable
 
 _MOST_NAMED = 20  # of one kind of file that is not read
+_FRAME_PIXELS = 70_000_000  # in one batch
 
 
 class Summary(NamedTuple):
@@ -51,22 +53,28 @@ def predict_to_folder(
         out: By default a new folder, ``predictions``.
         projection: ``"max"`` or ``"mean"`` makes one image of each stack. By default each plane is one.
     """
+    formats = list(dict.fromkeys(formats))
     _check_request(predictor, out, formats, projection)
     inputs = _open_inputs(source, projection)
     folder, classes = out or new_folder(Path("predictions")), predictor.classes
     folder.mkdir(parents=True, exist_ok=True)
     done, failed, reasons = 0, 0, _Reasons()
+
+    def fail(message: str) -> None:
+        nonlocal failed
+        failed += 1
+        _say(message)
+
     try:
         with ExitStack() as stack:
             tables = Tables(folder, classes)
-            writers = [stack.enter_context(closing(FORMATS[name](folder / name, classes))) for name in {*formats}]
+            writers = [stack.enter_context(closing(FORMATS[name](folder / name, classes))) for name in formats]
             film = folder / PICTURES / f"{source.stem}.drawn.mp4"
             video = VideoFile(film, inputs.rate) if isinstance(inputs, Video) else None
-            drawn = stack.enter_context(closing(Pictures(folder / PICTURES, classes, video)))
+            drawn = stack.enter_context(closing(Pictures(folder / PICTURES, classes, video, fail)))
             for item, result in stack.enter_context(closing(_with_progress(predictor, inputs))):
                 if isinstance(result, UserError):
-                    failed += 1
-                    _say(f"skipped {result}" if item.name in str(result) or video else f"skipped {item.name}: {result}")
+                    fail(f"skipped {result}" if item.name in str(result) or video else f"skipped {item.name}: {result}")
                     tables.add_error(item, result)
                     continue
                 assert isinstance(item, Item)
@@ -76,15 +84,13 @@ def predict_to_folder(
                         try:
                             writer.add(item, result)
                         except UserError as error:
-                            failed += 1
-                            _say(f"left out of {writer.folder}: {error}")
+                            fail(f"left out of {writer.folder}: {error}")
                     tables.add(item, result)
                     done += 1
                 if pictures:
                     drawn.add(item, predictor.view(item.raster), result)
     except OSError as error:
-        failed += 1
-        _say(f"error: stopped, as {error.filename or folder} cannot be written: {error.strerror or error}")
+        fail(f"error: stopped, as {error.filename or folder} cannot be written: {error.strerror or error}")
     return Summary(folder, done, failed)
 
 
@@ -152,16 +158,15 @@ def _results(predictor: Predictor, inputs: Iterable[Item | Failure]) -> Iterator
 
 
 def _with_progress(predictor: Predictor, inputs: Stills | Video) -> Any:
-    console, earlier = Console(stderr=True), predictor.progress
+    console, predictor = Console(stderr=True), copy.copy(predictor)
+    if isinstance(inputs, Video):  # three batches of frames wait, at their full size
+        predictor.batch_size = max(min(predictor.batch_size, _FRAME_PIXELS // max(inputs.pixels, 1)), 1)
     with Progress(console=console, disable=not console.is_terminal) as bars:
         images, tiles = bars.add_task("Predicting", total=inputs.length or None), bars.add_task("Tiles", visible=False)
         predictor.progress = lambda done, total: bars.update(tiles, completed=done, total=total, visible=done < total)
-        try:
-            for pair in _results(predictor, inputs):
-                yield pair
-                bars.update(images, advance=1, total=inputs.length or None)  # each stack adds to the total
-        finally:
-            predictor.progress = earlier
+        for pair in _results(predictor, inputs):
+            yield pair
+            bars.update(images, advance=1, total=inputs.length or None)  # each stack adds to the total
 
 
 class _Reasons(Counter):
@@ -171,7 +176,8 @@ class _Reasons(Counter):
         if isinstance(result, Detections) and result.scale_reason:
             self[kind := re.sub(r"\d[\d.,]*", "", result.scale_reason)] += 1
             if self[kind] <= 2:
-                _say(f"{item.name}: {result.scale_reason}" + (f" (any more are in {REPORT})" * (self[kind] == 2)))
+                more = f" (any more are in {REPORT})" * (self[kind] == 2)
+                _say(f"{item.name}: scale {result.scale:.3g}: {result.scale_reason}{more}")
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Video:
         if not self.reader.isOpened():
             raise UserError(f"{path}: not a readable video; it may be cut short")
         self.length = max(int(self.reader.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+        self.pixels = int(self.reader.get(cv2.CAP_PROP_FRAME_WIDTH) * self.reader.get(cv2.CAP_PROP_FRAME_HEIGHT))
         self.rate = rate if 0 < (rate := self.reader.get(cv2.CAP_PROP_FPS)) < math.inf else 25
 
     def __iter__(self) -> Iterator[Item | Failure]:

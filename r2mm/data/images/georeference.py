@@ -65,12 +65,16 @@ def _transformer(source: str, target: str) -> Any:
         raise UserError(f"cannot convert coordinates from {source[:60]!r} to {target[:60]!r}") from None
 
 
-def has_sidecar(path: str) -> bool:
-    """Whether GDAL would find a place for the image in a file beside it."""
-    image = Path(path)
+def sidecars(image: Path) -> list[Path]:
+    """The files beside an image that may say where it lies. The last names only its coordinate system."""
     world = (".wld", f"{image.suffix}w", f"{image.suffix[:2]}{image.suffix[-1:]}w")
     endings = [f"{image.suffix}.aux.xml", *(case(suffix) for suffix in world for case in (str.lower, str.upper))]
-    return any((image.parent / (image.stem + ending)).exists() for ending in endings)
+    return [image.parent / (image.stem + ending) for ending in (*endings, ".prj")]
+
+
+def has_sidecar(path: str) -> bool:
+    """Whether GDAL would find a place for the image in a file beside it."""
+    return any(beside.exists() for beside in sidecars(Path(path))[:-1])
 
 
 @contextmanager

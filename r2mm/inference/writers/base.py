@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from r2mm.data.images import write_image
+from r2mm.data.images import Raster
+from r2mm.data.images.georeference import sidecars
 from r2mm.inference.detections import Detections
 from r2mm.inference.sources import Item
-from r2mm.inference.writers.files import new_file
+from r2mm.inference.writers.files import new_file, write_jpeg
 
 
 def rounded(values: np.ndarray, digits: int = 2) -> Any:
@@ -59,23 +60,29 @@ class LabelWriter(ABC):
         return next(filter(is_free, _spellings(PurePosixPath(name))))
 
     def add_image(self, item: Item, name: PurePosixPath) -> None:
-        """Link to an image's file. A frame or a plane has none, so it is saved."""
+        """Link to an image's file, and to those that place it on a map. A frame or a plane has none, so it is saved."""
         target = self.folder / self.IMAGES / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if item.is_whole_file:
             link(item.path, target)
+            for beside, beside_link in zip(sidecars(item.path), sidecars(target), strict=True):
+                if beside.exists() and not beside_link.exists():
+                    link(beside, beside_link)
         elif item.frame is not None:
-            write_image(target, item.raster.read())
+            write_jpeg(target, item.raster.read())
         else:
-            import tifffile
-
-            pixels = item.raster.read()
-            with new_file(target) as file:
-                tifffile.imwrite(file, pixels.squeeze(), photometric="minisblack", planarconfig=_layout(pixels))
+            _write_tiff(target, item.raster)
 
 
-def _layout(pixels: np.ndarray) -> str | None:
-    return "contig" if pixels.shape[2] > 1 else None
+def _write_tiff(path: Path, raster: Raster) -> None:
+    import tifffile
+
+    pixels, photometric = np.asarray(raster.read()), "rgb" if raster.is_colour else "minisblack"
+    with new_file(path) as file:
+        if raster.bands == 1:
+            tifffile.imwrite(file, pixels[..., 0], photometric=photometric)
+        else:
+            tifffile.imwrite(file, pixels, photometric=photometric, planarconfig="contig")
 
 
 def link(source: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""COCO JSON beside its images. An oriented box is a polygon, with the upright box around it."""
+"""COCO JSON and images. An oriented box is a polygon and hotcoco's ``obb``, with the upright box around it."""
 
 import shutil
 import tempfile
@@ -7,6 +7,13 @@ from r2mm.inference.detections import Detections
 from r2mm.inference.sources import Item
 from r2mm.inference.writers.base import LabelWriter, rounded
 from r2mm.inference.writers.files import as_json, encoded, new_file
+
+
+def _outlines(found: Detections) -> list[dict[str, list]]:
+    if found.oriented is None:
+        return [{"segmentation": []}] * len(found)
+    pairs = zip(rounded(found.corners.reshape(-1, 8)), rounded(found.oriented, 5), strict=True)
+    return [{"segmentation": [corners], "obb": box} for corners, box in pairs]
 
 
 class CocoWriter(LabelWriter):
@@ -21,8 +28,7 @@ class CocoWriter(LabelWriter):
         name = self.free_name(item.file_name)
         self.add_image(item, name)
         image = self._append("images", file_name=str(name), width=item.raster.width, height=item.raster.height)
-        is_oriented = found.oriented is not None
-        columns = rounded(found.boxes), rounded(found.corners.reshape(-1, 8)), rounded(found.shapes.areas)
+        columns = rounded(found.boxes), _outlines(found), rounded(found.shapes.areas)
         for label, score, (left, top, right, bottom), outline, area in zip(
             found.labels.tolist(), rounded(found.scores, 5), *columns, strict=True
         ):
@@ -31,7 +37,7 @@ class CocoWriter(LabelWriter):
                 image_id=image,
                 category_id=label + 1,
                 bbox=[left, top, round(right - left, 2), round(bottom - top, 2)],
-                segmentation=[outline] if is_oriented else [],
+                **outline,
                 area=area,
                 iscrowd=0,
                 score=score,

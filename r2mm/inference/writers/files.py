@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from io import BufferedWriter
 from pathlib import Path
 
+import cv2
+import numpy as np
+
 
 def encoded(text: str) -> bytes:
     """UTF-8. The stray bytes of a file's name become escapes, which JSON reads back."""
@@ -33,6 +36,11 @@ def new_file(path: Path) -> Iterator[BufferedWriter]:
 def write_text(path: Path, text: str) -> None:
     with new_file(path) as file:
         file.write(encoded(text))
+
+
+def write_jpeg(path: Path, rgb: np.ndarray) -> None:
+    with new_file(path) as file:
+        file.write(cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].data)
 
 
 class GrowingFile:

@@ -49,8 +49,8 @@ class GeoJsonWriter(LabelWriter):
 
 def _feature(ring: list, name: str, score: float, plane: dict[str, int]) -> dict[str, Any]:
     geometry: dict[str, Any] = {"type": "Polygon", "coordinates": [ring]}
-    if plane:
-        geometry["plane"] = {"c": -1, "z": plane.get("z", 0), "t": plane.get("t", 0)}
+    if plane:  # Bio-Formats, which opens files for QuPath, takes plain pages for times
+        geometry["plane"] = {"c": -1, "z": plane.get("z", 0), "t": plane.get("t", plane.get("page", 0))}
     # A GIS filters and colours by the plain fields. QuPath reads the nested ones, and lets annotations be edited.
     for_qupath = {"objectType": "annotation", "classification": {"name": name}, "measurements": {"score": score}}
     properties = {"class": name, "score": score, **plane, **for_qupath}

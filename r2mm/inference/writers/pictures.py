@@ -1,18 +1,20 @@
 """``drawn/``: a picture of each result, or one video of them all, drawn while the model goes on."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from r2mm.data.drawing import draw_caption, draw_objects
-from r2mm.data.images import View, is_image, picture, write_image
+from r2mm.data.images import View, is_image, picture
+from r2mm.errors import UserError
 from r2mm.inference.classifier import Classification
 from r2mm.inference.detections import Detections
 from r2mm.inference.sources import Item
 from r2mm.inference.videos import MAX_VIDEO_SIDE, VideoFile
+from r2mm.inference.writers.files import write_jpeg
 from r2mm.machine import cores
 from r2mm.structures.affine import scaling
 
@@ -25,7 +27,7 @@ _SMALL_PIXELS = 10_000_000  # several such images may wait to be drawn
 
 def draw(view: View, result: Detections | Classification, classes: Sequence[str], max_side: int) -> np.ndarray:
     """The result on the image as the model saw it."""
-    image = picture(view.read() if max(view.width, view.height) <= max_side else view.overview(max_side))
+    image = picture(view.overview(max_side))
     if isinstance(result, Detections):
         shrunk = result.moved(scaling((image.shape[1] / view.width, image.shape[0] / view.height)))
         return draw_objects(image, shrunk, classes, result.scores)
@@ -41,8 +43,12 @@ def _file_name(item: Item) -> str:
 
 
 class Pictures:
-    def __init__(self, folder: Path, classes: Sequence[str], video: VideoFile | None) -> None:
-        self.folder, self.classes, self.video = folder, classes, video
+    """``fail`` is told of each image that cannot be read a second time."""
+
+    def __init__(
+        self, folder: Path, classes: Sequence[str], video: VideoFile | None, fail: Callable[[str], None]
+    ) -> None:
+        self.folder, self.classes, self.video, self.fail = folder, classes, video, fail
         self.threads = 1 if video else min(cores(), 8)  # one thread keeps frames in order
         self.pool = ThreadPoolExecutor(self.threads)
         self.pending: deque[Future] = deque()
@@ -53,7 +59,10 @@ class Pictures:
 
     def _wait(self, leaving: int) -> None:
         while len(self.pending) > leaving:
-            self.pending.popleft().result()
+            try:
+                self.pending.popleft().result()
+            except UserError as error:
+                self.fail(f"left out of {self.folder}: {error}")
 
     def _save(self, item: Item, view: View, result: Detections | Classification) -> None:
         if self.video:
@@ -61,7 +70,7 @@ class Pictures:
         else:
             is_scene = view.width * view.height * max(item.raster.bands, 3) > _MAX_VALUES
             drawn = draw(view, result, self.classes, _SCENE_SIDE if is_scene else _MAX_SIDE)
-            write_image(self.folder / _file_name(item), drawn)
+            write_jpeg(self.folder / _file_name(item), drawn)
 
     def close(self) -> None:
         self.pool.shutdown()
