@@ -10,24 +10,22 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms, box_iou
 
-from r2mm import Detector
+from r2mm import Detections, Detector
 from r2mm.data.read import read_dataset
 from r2mm.data.samples import Sample
-from r2mm.data.turning import turn_boxes
 from r2mm.evaluation.scoring import coco_scores
-from r2mm.inference.detections import Detections
+from r2mm.inference.selection import Ranking
+from r2mm.structures.affine import scaling
+from r2mm.structures.boxes import UprightBoxes
 from r2mm.text import table
 
 
 def views(detector: Detector, sample: Sample) -> list[Detections]:
     """Detections in the image, its mirror images and its half turn, all in the upright image's coordinates."""
-    image, size = detector.read(sample.path), (sample.width, sample.height)
-    found = detector([image, image[::-1, ::-1], image[:, ::-1], image[::-1]])
-    for one in found[1::2]:
-        one.boxes[:] = turn_boxes(one.boxes, 2, *size)
-    for one in found[2:]:
-        one.boxes[:, [0, 2]] = sample.width - one.boxes[:, [2, 0]]
-    return found
+    image, size = detector.read(sample.path), np.array([sample.width, sample.height])
+    signs = np.array([(1, 1), (-1, -1), (-1, 1), (1, -1)])
+    found = detector.select([image[::y, ::x] for x, y in signs], [Ranking(0.001, 0.7, 300)])
+    return [one.moved(scaling(sign, size * (sign < 0))) for (one,), sign in zip(found, signs, strict=True)]
 
 
 def vote(opinions: list[Detections]) -> Detections:
@@ -38,7 +36,7 @@ def vote(opinions: list[Detections]) -> Detections:
     weights = (box_iou(boxes[leaders], boxes) > 0.6) * (labels[leaders, None] == labels) * scores
     best_of_each = [part.amax(1) for part in weights.split([len(one.boxes) for one in opinions], 1) if part.numel()]
     mean_boxes = weights @ boxes / weights.sum(1, keepdim=True)
-    return Detections(mean_boxes.numpy(), (sum(best_of_each) / len(opinions)).numpy(), labels[leaders].numpy())
+    return Detections(UprightBoxes(mean_boxes), labels[leaders].numpy(), (sum(best_of_each) / len(opinions)).numpy())
 
 
 def as_labels(sample: Sample, found: Detections) -> Sample:
@@ -52,7 +50,7 @@ def main() -> None:
     parser.add_argument("models", nargs=2, help="two checkpoints, trained apart on this data")
     parser.add_argument("--split", default="val")
     args = parser.parse_args()
-    detectors = [Detector(model, min_score=0.001) for model in args.models]
+    detectors = [Detector(model) for model in args.models]
     classes = detectors[0].classes
     samples = read_dataset(args.data).with_classes(classes).split(args.split)
     first, second = ([views(detector, sample) for sample in samples] for detector in detectors)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from mmengine import DictAction
 
+import r2mm
 from benchmarks.studies import MODELS, STUDIES, Study
 from benchmarks.timing import interleaved
 from r2mm.text import table
@@ -27,10 +28,8 @@ def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> No
     """Train, and score the last checkpoint on the test split."""
     from r2mm.evaluation.analysis.costs import costs
     from r2mm.evaluation.analysis.curves import read_history
-    from r2mm.evaluation.testing import run_test
     from r2mm.inference.loading import load_network
     from r2mm.openmmlab.configs import load_config
-    from r2mm.training.train import train
 
     folder, changes = run_folder(args.out, model, seed), MODELS[model]
     if isinstance(changes, str):
@@ -42,17 +41,17 @@ def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> No
         result = run_peer(changes, args.data, folder, *schedule, seed)
     else:
         options = study.options | changes | {"randomness.seed": seed} | args.cfg_options
-        train(study.config, args.data, folder, resume=True, options=options)
+        r2mm.train(study.config, args.data, folder, resume=True, cfg_options=options)
         card, network = load_network(folder / "last.pth")
-        _, parameters, flops = costs(network, card.channels, card.input_size)["total"]
-        result = run_test(folder / "last.pth", data=args.data, rotations=card.task == "detect", half=False)
+        _, parameters, flops = costs(network, card.input.bands.channels, card.input.size)["total"]
+        result = r2mm.test(folder / "last.pth", data=args.data, rotations=card.task == "detect", half=False)
         result |= dict(seconds=read_history(folder)[-1]["seconds"], parameters=parameters, flops=flops)
     (folder / RESULT).write_text(json.dumps(result, indent=1))
 
 
 def estimate(study: Study, args: argparse.Namespace) -> None:
     """Each of our models' training time, from a few whole steps that they take in turns."""
-    from r2mm.training.train import build_runner
+    from r2mm.workflows.training import build_runner
 
     steps, counts = {}, {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """The data sets that studies make from public ones."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from r2mm.data.read import read_dataset
 from r2mm.data.samples import Sample
 
 DIGITS = (0, 1, 2, 3, 4, 5, 7, 8)  # a turned 6 is a 9
+HIT_UAV_CLASSES = ["Person", "Bicycle", "Vehicle"]
 
 
 def digit_scenes(mnist: Path, out: Path, size: int = 128) -> None:
@@ -49,20 +51,42 @@ def _busiest_window(sample: Sample, size: int) -> np.ndarray:
     return best[len(best) // 2]
 
 
-def hit_uav_part(root: Path, out: Path, size: int = 192) -> None:
-    """One window of each frame, at full resolution: of every third for training, and of all for scoring.
-
-    `OtherVehicle` is too rare to score, so it joins `Car`. `DontCare` is dropped.
-    """
+def _hit_uav(root: Path) -> dict[str, list[Sample]]:
+    """`OtherVehicle` is too rare to score, so it joins `Car`. `DontCare` is dropped."""
     data = read_dataset(root).with_classes(["Person", "Bicycle", "Car", "OtherVehicle", "DontCare"])
-    for split, step in (("train", 3), ("val", 1), ("test", 1)):
+    splits = {name: sorted(data.split(name), key=lambda sample: sample.path) for name in ("train", "val", "test")}
+    return {name: [replace(s, labels=s.labels.clip(max=2))[s.labels < 4] for s in one] for name, one in splits.items()}
+
+
+def _copy(splits: dict[str, list[Sample]], classes: list[str], out: Path) -> None:
+    for name, samples in splits.items():
+        (out / name).mkdir(parents=True, exist_ok=True)
+        copies = [replace(s, path=str(shutil.copy(s.path, out.absolute() / name))) for s in samples]
+        write_coco(out / name / "annotations.json", classes, copies)
+
+
+def hit_uav_frames(root: Path, out: Path) -> None:
+    _copy(_hit_uav(root), HIT_UAV_CLASSES, out)
+
+
+def dsb_splits(root: Path, out: Path) -> None:
+    """It has none. Its images have random names, so their order by name divides it: 70%, 10% and 20%."""
+    samples = sorted(read_dataset(root).split("train"), key=lambda sample: sample.path)
+    val, test = round(0.7 * len(samples)), round(0.8 * len(samples))
+    plain = [replace(sample, masks=None) for sample in samples]
+    _copy({"train": plain[:val], "val": plain[val:test], "test": plain[test:]}, ["nucleus"], out)
+
+
+def hit_uav_part(root: Path, out: Path, size: int = 192) -> None:
+    """One window of each frame, at full resolution: of every third for training, and of all for scoring."""
+    for split, frames in _hit_uav(root).items():
         samples = []
-        for sample in sorted(data.split(split), key=lambda sample: sample.path)[::step]:
+        for sample in frames[:: 3 if split == "train" else 1]:
             left, top = _busiest_window(sample, size)
             boxes = (sample.boxes - [left, top] * 2).clip(0, size)
-            share = (boxes[:, 2:] - boxes[:, :2]).prod(1) / (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1)
-            kept, path = (share > 0) & (sample.labels < 4), out / split / f"{Path(sample.path).stem}.png"
+            share = (boxes[:, 2:] - boxes[:, :2]).prod(1) / sample.shapes.areas
+            kept, path = share > 0, out / split / f"{Path(sample.path).stem}.png"
             write_image(path, read_image(sample.path)[top : top + size, left : left + size])
-            window = Sample.of(path, size, size, boxes[kept], sample.labels[kept].clip(max=2))
+            window = Sample.of(path, size, size, boxes[kept], sample.labels[kept])
             samples.append(replace(window, difficult=share[kept] < 0.3))
-        write_coco(out / split / "annotations.json", ["Person", "Bicycle", "Vehicle"], samples)
+        write_coco(out / split / "annotations.json", HIT_UAV_CLASSES, samples)

@@ -23,7 +23,8 @@ from r2mm.evaluation.scoring import coco_scores
 from r2mm.inference.detections import Detections
 from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.detector import sbdet
-from r2mm.training.train import build_runner
+from r2mm.structures.boxes import UprightBoxes
+from r2mm.workflows.training import build_runner
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -52,7 +53,7 @@ def epoch(data: Path | None, device: torch.device, rounds: int) -> Iterator[Row]
     runner = _runner(data, device)
     loader, size, count = runner.train_dataloader, runner.cfg.input_size, len(runner.train_dataloader.dataset)
     runner.train_loop._max_epochs = 1000  # keeps the mosaic on
-    network, half = sbdet("n", len(runner.classes)).to(device), runner.optim_wrapper.dtype != torch.float32
+    network, half = sbdet("n", len(runner.card.classes)).to(device), runner.optim_wrapper.dtype != torch.float32
     if device.type == "cuda":
         network.replay = GraphReplay(network, "maps")
     images = torch.rand(loader.batch_size, 3, size, size, device=device)
@@ -86,7 +87,7 @@ def mosaic(data: Path | None, device: torch.device, rounds: int) -> Iterator[Row
         "r2mm": DATASETS.build(dict(folder, pipeline=ours)),
         "r2mm, no cache": DATASETS.build(dict(folder, pipeline=ours)),
     }
-    datasets["r2mm, no cache"].cache.clear()  # as on data too large for it
+    datasets["r2mm, no cache"].pipeline.transforms[0].images.cache.clear()  # as on data too large for it
     runs = {name: partial(lambda d: [d[i % len(d)] for i in range(20)], dataset) for name, dataset in datasets.items()}
     yield "the mosaic pipeline at 640 px (ms an image)", {k: 50 * v for k, v in interleaved(runs, rounds).items()}
 
@@ -107,7 +108,7 @@ def scoring(data: Path | None, device: torch.device, rounds: int) -> Iterator[Ro
         near, noise = rng.integers(7, size=300), rng.uniform(0, 1, 300)
         boxes = s.boxes[near] + rng.uniform(0, 60, (300, 1)) * noise[:, None]
         labels = np.where(noise < 0.3, s.labels[near], rng.integers(80, size=300))
-        found.append(Detections(boxes, 1 - noise * rng.uniform(0.5, 1, 300), labels))
+        found.append(Detections(UprightBoxes(boxes), labels, 1 - noise * rng.uniform(0.5, 1, 300)))
     results = {}
 
     def ours() -> None:
@@ -141,7 +142,7 @@ def commands(data: Path | None, device: torch.device, rounds: int) -> Iterator[R
     """From the start of the process to its end, with the shipped BCCD detector."""
     from r2mm.data.read import read_dataset
 
-    folder, out = _folder(data), Path(SCRATCH.name)
+    folder, out = _folder(data).absolute(), Path(SCRATCH.name)
     model = "sbdet_n_bccd" if data else Path(_runner(data, device).work_dir) / "last.pth"
     test, on = read_dataset(folder).split("test"), ["--device", device]
     (images := out / "images").mkdir()
@@ -150,11 +151,11 @@ def commands(data: Path | None, device: torch.device, rounds: int) -> Iterator[R
     lines = {
         "import r2mm": ["-c", "import r2mm"],
         "r2mm --help": ["-m", "r2mm", "--help"],
-        "r2mm predict, 1 image": ["-m", "r2mm", "predict", model, test[0].path, "--out", out, *on],
-        f"r2mm predict, {len(test)} images": ["-m", "r2mm", "predict", model, images, "--out", out, *on],
+        "r2mm predict, 1 image": ["-m", "r2mm", "predict", model, test[0].path, *on],
+        f"r2mm predict, {len(test)} images": ["-m", "r2mm", "predict", model, images, *on],
         f"r2mm test, {len(test)} images": ["-m", "r2mm", "test", model, "--data", folder, "--work-dir", out, *on],
     }
-    run = partial(subprocess.run, check=True, capture_output=True)
+    run = partial(subprocess.run, check=True, capture_output=True, cwd=out)
     yield (
         "commands (s)",
         interleaved({k: partial(run, [sys.executable, *map(str, v)]) for k, v in lines.items()}, min(rounds, 3), 0),

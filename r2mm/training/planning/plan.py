@@ -72,7 +72,8 @@ def _plan_for_data(cfg: Config, found: Survey, machine: Machine, start: Start | 
         knows_the_classes = earlier and earlier.task == "detect" and set(earlier.classes) & set(data.classes)
         sized = train if any(len(sample.counted) for sample in train) else data.split(found.splits["train"])
         plan_sizes(cfg, sized, machine, earlier.input if earlier and knows_the_classes else None, resumes, say)
-        dataset.pop("tiling", None)
+        if not cfg.tiling:
+            dataset.pop("tiling", None)
     plan_batch(cfg, per_epoch, machine, say)
     if cfg.get("tiling"):
         steps = start.checkpoint.get("meta", {}).get("epoch_length") if start and resumes else None

@@ -62,8 +62,9 @@ def plan_crops(cfg: Config, train: Sequence[Sample], machine: Machine, earlier_s
     batch = cfg.train_dataloader.batch_size * machine.processes
     least = EPOCH_STEPS[0] if cfg.train_cfg.get("max_epochs") == AUTO else 1
     covering = np.clip(_seen_pixels(cfg, train) / cfg.input_size**2 / batch, least, EPOCH_STEPS[1])
-    crops = batch * (earlier_steps or math.ceil(max(covering, len(train) / batch)))
-    datasets_of(cfg)["train"]["tiling"] = dict(scale=cfg.tiling["scale"], crops=crops)
+    dataset, steps = datasets_of(cfg)["train"], earlier_steps or math.ceil(max(covering, len(train) / batch))
+    crops = (dataset.get("tiling") or {}).get("crops") or batch * steps
+    dataset["tiling"] = dict(scale=cfg.tiling["scale"], crops=crops)
     return crops
 
 

@@ -1,0 +1,181 @@
+"""AP against training time, for ours and its peers: ``python -m benchmarks.race hit_uav --data DIR --peers PEERS``.
+
+Each run has one thread and the same CPU seconds, without start-up or validation. It continues where it stopped.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from mmengine import DictAction
+from mmengine.hooks import Hook
+
+import r2mm
+from benchmarks import study_data
+from benchmarks.studies import PIPELINE, YOLOV8
+from r2mm.text import table
+
+OURS, RESULT, BATCH, QUARTERS = "sbdet_t_exact", "result.json", 8, (1, 2, 4)
+_LIKE_OURS = {f"{PIPELINE}.1.gains": (0.015, 0.4, 0.3), f"{PIPELINE}.2.turns": True}
+# A config with its options and its share of the time, or one of Ultralytics' models with its settings.
+MODELS: dict[str, tuple] = {
+    OURS: (OURS, {}, 1),
+    f"{OURS} in half the time": (OURS, {}, 0.5),
+    "YOLOv8-n with turns": ("sbdet_n", YOLOV8 | _LIKE_OURS, 1),
+    "pretrained MobileNetV4": ("sbdet_mobilenetv4", _LIKE_OURS, 1),
+    "YOLO26-n": ("yolo26n", dict(imgsz=320)),
+    "YOLO26n-obb, turned": ("yolo26n", dict(imgsz=320, mosaic=0.0, degrees=180.0, scale=0.25)),
+    "YOLO26n-obb, mosaic": ("yolo26n", dict(imgsz=320, flipud=0.5, close_mosaic=3)),
+}
+UPRIGHT, ORIENTED = list(MODELS)[:5], [OURS, *list(MODELS)[5:]]
+DATA = {"bccd": None, "hit_uav": study_data.hit_uav_frames, "dsb": study_data.dsb_splits, "hrsc": None}
+
+
+class Stopwatch(Hook):
+    """Keeps each epoch's CPU seconds in a file, so that a resumed run adds to them."""
+
+    priority = "LOW"
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.seconds = path, json.loads(path.read_text()) if path.exists() else []
+
+    def before_train_epoch(self, runner) -> None:
+        self.start = time.process_time()
+
+    def after_train_epoch(self, runner) -> None:
+        self.seconds[runner.epoch :] = [time.process_time() - self.start]
+        self.path.write_text(json.dumps(self.seconds))
+
+
+def _epochs(config: str, data: Path, folder: Path, options: dict, epochs: int, steps: int) -> list[float]:
+    from r2mm.workflows.training import build_runner
+
+    options = options | {"train_cfg.max_epochs": epochs, "train_dataloader.batch_size": BATCH}
+    options |= {"train_dataloader.dataset.tiling": dict(crops=BATCH * steps)}
+    options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
+    options |= {"default_hooks.checkpoint": dict(max_keep_ckpts=epochs)}
+    runner = build_runner(config, data, folder, True, options=options, device="cpu")
+    runner.register_hook(watch := Stopwatch(folder / "seconds.json"))
+    runner.train()
+    return watch.seconds
+
+
+def _train_ours(config: str, options: dict, data: Path, folder: Path, seconds: float) -> dict[str, float]:
+    """Four epochs, whose length comes from a short trial."""
+    if not (planned := folder / "steps.txt").exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = options | {"train_dataloader.dataset.indices": 64, "default_hooks.logger.interval": 15}
+            sizes = _planned_sizes(config, data, options)
+            step = _epochs(config, data, Path(scratch) / "run", trial | sizes, 2, 15)[1] / 16  # norms cost one more
+        planned.write_text(str(round(seconds / step / 4)))
+    spent = np.cumsum(_epochs(config, data, folder, options, 4, int(planned.read_text())))
+    return {f"epoch_{quarter}.pth": float(spent[quarter - 1]) for quarter in QUARTERS}
+
+
+def _planned_sizes(config: str, data: Path, options: dict) -> dict:
+    from r2mm.openmmlab.configs import load_config
+    from r2mm.training.planning import Machine, plan, survey
+    from r2mm.training.planning.data import use_folder
+
+    use_folder(cfg := load_config(config, options), data)
+    planned = plan(cfg, survey(cfg), Machine()).config
+    return dict(input_size=planned.input_size, tiling=planned.tiling)
+
+
+def run_one(model: str, seed: int, folder: Path, args: argparse.Namespace) -> None:
+    from benchmarks.peer import PeerDetector, train_peer_for, use_ultralytics
+    from r2mm.data.read import read_dataset
+    from r2mm.evaluation.evaluator import evaluate_detector
+    from r2mm.machine import keep_freed_memory
+
+    keep_freed_memory()
+    (name, options, *share), data = MODELS[model], read_dataset(args.data)
+    if share:
+        options = options | {"randomness.seed": seed} | args.cfg_options
+        saved = _train_ours(name, options, args.data, folder, args.seconds * share[0])
+        saved = saved if share == [1] and not seed else dict([saved.popitem()])
+    else:
+        use_ultralytics(args.peers)
+        marks = [args.seconds * quarter / 4 for quarter in QUARTERS]
+        saved = train_peer_for(name, data, folder, marks, batch=BATCH, seed=seed, **options)
+    points, split = [], args.split or ("test" if "test" in data.splits else "val")
+    for file, seconds in saved.items():
+        detector = r2mm.Detector(folder / file, "cpu") if share else PeerDetector(folder / file, data, options["imgsz"])
+        scores = evaluate_detector(detector, data.split(split), "").metrics
+        points.append(dict(seconds=seconds, split=split, **{key: scores[key] for key in ("AP", "AP50", "AP75")}))
+    (folder / RESULT).write_text(json.dumps(dict(model=model, seed=seed, points=points), indent=1))
+
+
+def report(out: Path, title: str) -> None:
+    from matplotlib.figure import Figure
+
+    results = [json.loads(path.read_text()) for path in sorted(out.glob(f"*/{RESULT}"))]
+    figure = Figure(figsize=(5.2, 3.6), layout="constrained")
+    axes, rows = figure.subplots(), [["model", "seeds", "CPU seconds", "AP", "AP50"]]
+    for index, model in enumerate(MODELS):
+        if not (runs := [result["points"] for result in results if result["model"] == model]):
+            continue
+        for seed, points in enumerate(runs):
+            times, scores = ([point[key] for point in points] for key in ("seconds", "AP"))
+            axes.plot(times, scores, "o-", color=f"C{index}", label=None if seed else model)
+        seconds, ap, ap50 = np.array([[points[-1][key] for key in ("seconds", "AP", "AP50")] for points in runs]).T
+        spread = f" ({ap.min():.3f} to {ap.max():.3f})" if len(runs) > 1 else ""
+        rows.append([model, len(runs), f"{seconds.mean():.0f}", f"{ap.mean():.3f}{spread}", f"{ap50.mean():.3f}"])
+    axes.set(title=title, xlabel="training, in seconds of one core", ylabel="AP", xlim=0, ylim=0)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=8)
+    figure.savefig(out / "plot.png", dpi=100)
+    (out / "table.md").write_text(table(rows) + "\n", encoding="utf-8")
+    print(table(rows))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=DATA)
+    parser.add_argument("--data", type=Path, required=True, help="the public data set")
+    parser.add_argument("--out", type=Path, help="default: work_dirs/races/NAME")
+    parser.add_argument("--seconds", type=float, default=300, help="for each run (default: %(default)s)")
+    parser.add_argument("--seeds", type=int, default=1, help="for ours")
+    parser.add_argument("--split", help="to score on (default: test, or else val); choose settings on val")
+    parser.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help=f"of: {'; '.join(MODELS)}")
+    parser.add_argument("--peers", type=Path, help="Ultralytics' folder; without it, its models are left out")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    out = args.out or Path("work_dirs/races") / args.name
+    if prepare := DATA[args.name]:
+        public, args.data = args.data, out / "data"
+        if not (args.data / "test" / "annotations.json").exists():
+            prepare(public, args.data)
+    if args.one:
+        run_one(args.one[0], int(args.one[1]), Path(args.one[2]), args)
+        return 0
+
+    def start(model: str, seed: int) -> int:
+        folder = out / f"{model.lower().replace(' ', '_').replace(',', '')}_seed{seed}"
+        if (folder / RESULT).exists() or (len(MODELS[model]) == 2 and not args.peers):
+            return 0
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "output.txt").open("a") as log:
+            command = [sys.executable, "-m", "benchmarks.race", *sys.argv[1:], "--one", model, str(seed), folder]
+            status = subprocess.call(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        print(f"{model}, seed {seed}: {f'failed; see {log.name}' if status else 'done'}", flush=True)
+        return status
+
+    models = args.models or (ORIENTED if args.name == "hrsc" else UPRIGHT)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        jobs = [pool.submit(start, model, s) for model in models for s in range(args.seeds if model == OURS else 1)]
+    report(out, args.name)
+    return int(any(job.result() for job in jobs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
