@@ -47,7 +47,7 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_runner(tmp_path_factory, scenes):
     """Builds a runner for a few small steps on the CPU. Options have `__` for dots."""
-    from r2mm.training.train import build_runner
+    from r2mm.workflows.training import build_runner
 
     def build(config="sbdet_n", data=scenes, work_dir=None, resume=False, amp=False, **options):
         options = TINY | {key.replace("__", "."): value for key, value in options.items()}
