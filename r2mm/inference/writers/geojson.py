@@ -1,5 +1,6 @@
 """GeoJSON beside each image: in longitude and latitude (RFC 7946), or else in pixels, as QuPath imports it."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -34,9 +35,13 @@ class GeoJsonWriter(LabelWriter):
 
     def start(self) -> None:
         self.current: tuple[str, JsonList] | None = None
+        self.has_warned = False
 
     def add(self, item: Item, found: Detections) -> None:
-        rings = _rings(item, found)
+        rings, place = _rings(item, found), item.raster.georeference
+        if place and not place.crs and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"{item.name} names no coordinate system, so its GeoJSON is in its map's units", stacklevel=1)
         if not self.current or self.current[0] != item.name:  # the planes of a stack share a file
             whole = replace(item, plane={}, projection=None)
             name = self.free_name(whole.file_name)

@@ -15,12 +15,17 @@ from r2mm.inference.writers.files import JsonList, write_text
 
 
 def _rectangles(found: Detections, size: tuple[int, int]) -> list[dict[str, Any]]:
-    """In percent of the image, and turned clockwise about the first corner."""
+    """In percent of the image, and turned clockwise about one corner.
+
+    Label Studio refuses a percentage over 100. So that corner is, of those that need none, the one with the least turn.
+    """
     corners = found.corners.astype(float)
-    along, across = corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 0]
-    sides = np.linalg.norm([along, across], axis=2).T
-    degrees = np.degrees(np.arctan2(along[:, 1], along[:, 0])).round(5) % 360
-    values = np.column_stack([100 * corners[:, 0] / size, 100 * sides / size, degrees])
+    along, across = np.roll(corners, -1, 1) - corners, np.roll(corners, 1, 1) - corners
+    sides = np.stack([np.linalg.norm(along, axis=2), np.linalg.norm(across, axis=2)], 2)
+    percents = 100 * np.dstack([corners / size, sides / size])
+    degrees = np.degrees(np.arctan2(along[..., 1], along[..., 0])).round(5)
+    best = np.lexsort((np.abs(degrees), (percents - 100).clip(0).sum(2).round(3)))[:, 0]
+    values = np.dstack([percents.clip(max=100), degrees % 360])[np.arange(len(found)), best]
     return [dict(zip(("x", "y", "width", "height", "rotation"), row, strict=True)) for row in rounded(values, 5)]
 
 
