@@ -1,5 +1,6 @@
 """mmengine's Runner, with checkpoints that are plain data, and on any device."""
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from r2mm.training.saving import restore, snapshot
 from r2mm.training.transfer import start_from
 from r2mm.training.validation import PredictorLoop, suits_our_predictor
 
+_RUNS = itertools.count(1)
 _CHATTER = ("Hooks will", "Exp name", "Distributed training is not", "The prefix is", "Gradient accumulative may")
 
 
@@ -100,6 +102,15 @@ class R2mmRunner(Runner):
         for name, text in texts.items():
             if text:
                 write_text(Path(self.work_dir) / name, text)
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> Any:
+        """mmengine keeps one logger and one visualizer for each name, which would write to an earlier run's folder."""
+        self._experiment_name += f"_{next(_RUNS)}"
+        return super().build_logger(*args, **kwargs)
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        named = {**visualizer, "name": self.experiment_name} if isinstance(visualizer, dict) else visualizer
+        return super().build_visualizer(named)
 
     def build_log_processor(self, log_processor: Any) -> LogProcessor:
         settings = dict(log_processor)
