@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import multiprocessing
 import platform
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +23,7 @@ SHAPES = {
     "cpu": {"train": [(8, 320), (2, 640)], "predict": [(1, 640), (1, 320), (8, 320), (1, 1280)], "export": [(1, 640)]},
     "cuda": {"train": [(32, 640), (8, 320), (8, 1280)], "predict": [(1, 640), (32, 640), (1, 320), (8, 1280)]},
 }
+CROPS = (8, 192)  # what size t trains on
 
 
 def network_rows(part: str, args: argparse.Namespace, device: torch.device) -> Iterator[Row]:
@@ -28,26 +31,32 @@ def network_rows(part: str, args: argparse.Namespace, device: torch.device) -> I
     shapes = SHAPES[device.type].get(part, [])
     headline = shapes[: 2 if on_gpu and part == "predict" else 1]
     halves = [True] if on_gpu else [False, True] if has_fast_bfloat16(device) and part != "export" else [False]
-    cases = [(size, shape, False) for size in args.sizes for shape in headline]
+    small = [CROPS] if part == "train" and not on_gpu else headline
+    cases = [(size, shape, False) for size in args.sizes for shape in (small if size == "t" else headline)]
     if args.all and shapes:
         cases += [("n", shape, False) for shape in shapes[len(headline) :]]
         cases += [("n", (128 if on_gpu else 8, 224), True)]
     for (size, (batch, pixels), classifier), half in itertools.product(cases, halves):
-        yield from NETWORK_PARTS[part](Case(device, size, batch, pixels, half, args.rounds, args.peers, classifier))
+        settings = (args.rounds, args.peers, classifier, args.classes, not args.no_autotune, args.clock)
+        yield from NETWORK_PARTS[part](Case(device, size, batch, pixels, half, *settings))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=[*NETWORK_PARTS, *WORKFLOW_PARTS], help="default: all")
-    parser.add_argument("--sizes", default="n", help="any of n, s and m, as in nsm")
+    parser.add_argument("--sizes", default="tn", help="any of t, n, s and m, as in nsm")
+    parser.add_argument("--classes", type=int, default=80, help="of every detector")
     parser.add_argument("--all", action="store_true", help="add other batches, 320 to 1,280 px, and the classifier")
     parser.add_argument("--peers", type=Path, help="a folder that holds Ultralytics; see docs/results.md")
     parser.add_argument("--data", type=Path, help="a labelled folder such as BCCD (default: generated scenes)")
     parser.add_argument("--device")
     parser.add_argument("--no-autotune", action="store_true", help="skip cuDNN's trials, for all contenders")
+    clocks = dict(dest="clock", action="store_const", const=time.process_time, default=time.perf_counter)
+    parser.add_argument("--cpu-time", **clocks, help="for networks on a busy machine, under `taskset -c 0`")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     restart_with_fair_allocator()
+    multiprocessing.set_forkserver_preload([networks.__name__])
 
     device = choose_device(args.device)
     torch.backends.cudnn.benchmark = not args.no_autotune
