@@ -19,7 +19,7 @@ from r2mm.errors import UserError
 from r2mm.inference.fuse import assume_even_sides, fuse
 from r2mm.inference.loading import import_user_modules, load_network
 from r2mm.inference.runtimes import onnx_session
-from r2mm.layers.kernels.routes import HAS_AVX512, ROUTES, Routes
+from r2mm.layers.kernels.routes import ROUTES, Routes
 from r2mm.models.classifiers.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 from r2mm.models.normalized import Normalized
@@ -72,7 +72,7 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
     """The same as ONNX. Tracing takes seconds, where the exporter built on ``torch.export`` can take minutes."""
     import onnx
 
-    plain, example = _plain_with_example(network, card, ROUTES["onnx-avx512" if HAS_AVX512 else "onnx"])
+    plain, example = _plain_with_example(network, card, ROUTES["onnx"])
     outputs = ["boxes", "scores"] if card.task == "detect" else ["logits"]
     axes = {name: {0: "batch"} | ({1: "points"} if card.task == "detect" else {}) for name in outputs}
     axes["images"] = {0: "batch"} | ({2: "height", 3: "width"} if _takes_any_size(network, card) else {})

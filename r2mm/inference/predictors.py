@@ -75,7 +75,7 @@ class Predictor(Generic[Result]):
     Args:
         model: A checkpoint, an ONNX export, a URL, or the name of shipped weights.
         device: By default a CUDA GPU, where there is one.
-        runtime: For ONNX, ``'openvino'`` (the default with AVX-512) or ``'onnxruntime'``.
+        runtime: For ONNX, ``'onnxruntime'``, or ``'openvino'``, which is the default with ``half``.
         half: Use 16-bit numbers. By default only on a GPU, and never for an exact model.
         bands: Those to take from each image, counted from 1, as in ``(3, 2, 1)``. By default as in training.
         imports: Modules that register your own parts.

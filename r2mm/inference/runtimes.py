@@ -18,7 +18,7 @@ from r2mm.checkpoints.files import locate
 from r2mm.errors import UserError
 from r2mm.inference.fuse import fuse
 from r2mm.inference.loading import load_network
-from r2mm.layers.kernels.routes import HAS_AVX512, routes_for
+from r2mm.layers.kernels.routes import routes_for
 from r2mm.machine import choose_device, cores
 from r2mm.models.detector import DenseDetector
 from r2mm.models.normalized import Normalized
@@ -131,7 +131,7 @@ def open_model(
             raise UserError("an ONNX model runs on the CPU, with runtime 'openvino' or 'onnxruntime'")
         if half and runtime == "onnxruntime":
             raise UserError("ONNX Runtime runs in float32: leave out half, or use the runtime 'openvino'")
-        fastest = "openvino" if (HAS_AVX512 or half) and find_spec("openvino") else "onnxruntime"
+        fastest = "openvino" if half and find_spec("openvino") else "onnxruntime"
         return _open_onnx(path, runtime or fastest, bool(half))
     if runtime not in (None, "torch"):
         raise UserError(f"the runtime {runtime!r} needs an ONNX file: run `r2mm export` first")

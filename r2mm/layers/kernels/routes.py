@@ -34,16 +34,12 @@ class Routes:
     dilation: int = 1
 
 
+# Each was timed: on CPUs with AVX2, and on an H100.
 ROUTES = {
     "cpu": Routes(fourier_from=16),
-    "cpu-avx512": Routes(merge_up_to=64, fourier_from=32),
-    "cpu-half": Routes(merge_up_to=64),
     "onnx": Routes(fourier_from=30),
-    "onnx-avx512": Routes(),
     "cuda": Routes(merge_up_to=128, odd_depthwise=True),
 }
-HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_CPU = "cpu-avx512" if HAS_AVX512 else "cpu"
 
 
 def routes_for(x: Tensor) -> Routes:
@@ -51,11 +47,11 @@ def routes_for(x: Tensor) -> Routes:
     if x.device.type != "cpu":
         return ROUTES.get(x.device.type, Routes())
     if x.itemsize == 2 or torch.is_autocast_enabled("cpu"):
-        return ROUTES["cpu-half"]
+        return Routes()  # the CPU kernels, which make the Fourier route pay, are float32's
     eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
     if eager and x.dtype == torch.float32 and torch.get_num_threads() == 1 and torch.backends.mkldnn.is_available():
-        return replace(ROUTES[_CPU], dilation=2)
-    return ROUTES[_CPU]
+        return replace(ROUTES["cpu"], dilation=2)
+    return ROUTES["cpu"]
 
 
 # A circulant 4×4 product takes 5 multiplications in place of 16: one for each real frequency of the discrete
