@@ -26,14 +26,16 @@ def run(args: Namespace) -> int:
         from r2mm.inference.opening import predictor_for
         from r2mm.inference.predict import predict_to_folder
         from r2mm.inference.runtimes import open_model
+        from r2mm.layers.kernels.backends import cpu_kernels_deferred
         from r2mm.machine import keep_freed_memory
 
         keep_freed_memory()
         import_user_modules(args.imports)
         opened = open_model(args.checkpoint, args.device, args.runtime, args.half)
     predictor = predictor_for(opened, args.bands, min_score=args.min_score, iou=args.iou, scale=args.scale)
-    out, done, failed = predict_to_folder(
-        predictor, args.input, args.out, not args.no_draw, args.format, args.projection
-    )
+    with cpu_kernels_deferred():
+        out, done, failed = predict_to_folder(
+            predictor, args.input, args.out, not args.no_draw, args.format, args.projection
+        )
     print(f"results for {done} images are in {out}" + (f"; {failed} could not be read or written" if failed else ""))
     return int(failed > 0)

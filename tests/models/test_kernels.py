@@ -209,6 +209,21 @@ def test_gradients_can_be_batched():
     torch.testing.assert_close(torch.vmap(gradient)(grads)[0], expected)
 
 
+def test_a_short_job_loads_no_library_but_torch_and_a_long_one_gets_the_kernels(root):
+    code = """import sys, torch, r2mm
+from r2mm.layers.kernels import backends
+from r2mm.models.detector import sbdet
+model, x = r2mm.fuse(sbdet('t', 2, exact=True)), torch.rand(1, 3, 64, 64)
+backends.BREAK_EVEN = 2_000_000
+with backends.cpu_kernels_deferred():
+    first = model(x)
+    print(sorted({'numba', 'timm', 'torchvision', 'mmdet', 'mmengine'} & set(sys.modules)))
+    torch.testing.assert_close([model(x) for _ in range(20)][-1], first)
+    print('numba' in sys.modules)"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert done.stdout == "[]\nTrue\n", done.stderr
+
+
 def test_a_forked_worker_can_run_a_model():
     block, x, skip = fused_block()
     expected = block(x, skip)

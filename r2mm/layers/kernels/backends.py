@@ -4,6 +4,9 @@ import ctypes
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+# Loading Numba takes half a second, which is about what the kernels save on this many values.
+BREAK_EVEN = 500_000_000
+_values_to_wait = ContextVar("values_to_wait", default=0)
 
 
 @cache
@@ -53,11 +60,24 @@ def _is_plain_memory(x: Tensor) -> bool:
     return torch._C._has_storage(x) and not x._is_zerotensor() and x.numel() > 0
 
 
+@contextmanager
+def cpu_kernels_deferred() -> Iterator[None]:
+    """For a job that may be short: inside, torch's operators run until loading the kernels would have paid."""
+    token = _values_to_wait.set(0 if "numba" in sys.modules else BREAK_EVEN)
+    try:
+        yield
+    finally:
+        _values_to_wait.reset(token)
+
+
 def cpu_kernels_for(maps: list[Tensor]) -> Any:
     """The ``cpu`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
     try:
         if _is_recording() or not all(map(_is_plain_memory, maps)):
             return None
     except AttributeError:  # this torch has dropped one of the private names that tell
+        return None
+    if (left := _values_to_wait.get()) > 0:
+        _values_to_wait.set(left - sum(x.numel() for x in maps))
         return None
     return None if torch.is_grad_enabled() and any(x.requires_grad for x in maps) else _load_cpu_kernels()
