@@ -23,6 +23,7 @@ from r2mm.evaluation.analysis.pictures import draw_feature_maps, draw_heat_maps
 from r2mm.folders import new_folder
 from r2mm.inference.loading import build_network, load_network
 from r2mm.models.detector import DenseDetector
+from r2mm.models.neck import PathAggregation
 from r2mm.models.normalized import Normalized
 from r2mm.structures.bands import Bands
 from r2mm.structures.inputs import ModelInput
@@ -71,7 +72,8 @@ def _input(card: ModelCard, path: Path | None, size: int) -> Tensor:
 
 def _analyze_model(name: str, image: Path | None, size: int | None, out: Path | None, options: Mapping) -> Path:
     card, network, trained = _open(name, options)
-    if not isinstance(network, DenseDetector | Normalized):
+    has_our_rows = isinstance(network, DenseDetector) and isinstance(network.neck, PathAggregation)
+    if not (has_our_rows or isinstance(network, Normalized)):
         raise UserError(f"{name} has mmdet's parts; analyze takes SBDet, our YOLOv8 and timm's classifiers")
     # At the model's own size: a transformer would fail at any other before it could be told this.
     if not any(getattr(x, "ndim", 0) == 4 for x in row_outputs(network, _input(card, None, card.input.size)).values()):

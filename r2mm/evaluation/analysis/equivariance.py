@@ -9,6 +9,9 @@ from r2mm.evaluation.analysis.costs import rows_of
 from r2mm.layers.fields import turn
 from r2mm.layers.filters import Perturbation
 from r2mm.layers.norm import NormAct
+from r2mm.models.heads.base import DenseHead
+from r2mm.models.heads.boxes import cell_centers, flatten_levels
+from r2mm.structures.boxes import BOX_TYPES
 
 
 def group_order(network: nn.Module) -> int:
@@ -25,11 +28,25 @@ def fit_norms(network: nn.Module, images: Tensor) -> nn.Module:
     return network.eval()
 
 
+def _reach(head: DenseHead, box_map: Tensor) -> Tensor:
+    """How far each point's box reaches to the left, top, right and bottom, in cells."""
+    centers, cells = cell_centers([box_map], [1])
+    boxes = BOX_TYPES[head.BOX_TYPE](head.CODER.decode(flatten_levels([box_map]), 0 * centers, cells).cpu().numpy())
+    return box_map.new_tensor(boxes.bounds).abs().view(-1, *box_map.shape[2:], 4).permute(0, 3, 1, 2)
+
+
+def _comparable(row: nn.Module, output: Any) -> Any:
+    """A head's box maps as maps of four sides, which those of upright boxes already are."""
+    if isinstance(row, DenseHead) and row.BOX_TYPE != "upright":
+        return output[0], [_reach(row, box_map) for box_map in output[1]]
+    return output
+
+
 @torch.no_grad()
 def row_outputs(network: nn.Module, images: Tensor) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     hooks = [
-        row.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
+        row.register_forward_hook(lambda row, _, output, name=name: outputs.update({name: _comparable(row, output)}))
         for name, row in rows_of(network).items()
     ]
     network(images)
@@ -42,6 +59,8 @@ def _turned(output: Any, quarters: int, order: int) -> list[Tensor]:
     """What an equivariant row would give for the turned image."""
     if isinstance(output, Tensor):
         return [turn(output, quarters, order) if output.ndim == 4 else output]
+    if isinstance(output[0], Tensor):  # the maps of another library's backbone or neck
+        return [turn(x, quarters) for x in output]
     classes, sides = output  # a head's; its sides are listed clockwise
     return [turn(x, quarters) for x in classes] + [
         turn(x.roll(-quarters * x.shape[1] // 4, 1), quarters) for x in sides

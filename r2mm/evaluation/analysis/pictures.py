@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from r2mm.data.images.pictures import picture
 from r2mm.evaluation.analysis.costs import rows_of
 from r2mm.evaluation.analysis.equivariance import group_order, row_outputs
 from r2mm.layers.fields import to_fields, turn
@@ -19,8 +21,8 @@ def _grid(rows: int, columns: int) -> tuple[Figure, Any]:
     return figure, figure.subplots(rows, columns, squeeze=False, subplot_kw=dict(xticks=[], yticks=[]))
 
 
-def _shown(images: Tensor) -> Tensor:
-    return images[0].permute(1, 2, 0).expand(-1, -1, 3).clamp(0, 1)
+def _shown(images: Tensor) -> np.ndarray:
+    return picture(255 * images[0].permute(1, 2, 0).numpy())
 
 
 def _map_rows(outputs: dict[str, Any]) -> list[str]:
