@@ -85,7 +85,8 @@ class DenseHead(Part):
         return gains
 
     def default_class_width(self, in_channels: int) -> int:
-        return max(in_channels // 4 if self.light else in_channels, min(self.num_classes, 100))
+        for_classes = min(self.num_classes, 100)
+        return max(in_channels // 4, for_classes // 2) if self.light else max(in_channels, for_classes)
 
     def box_layers(self, in_channels: int, width: int) -> list[nn.Module]:
         """The box tower up to its last layer, ending in ``width`` channels."""
