@@ -5,17 +5,18 @@ import math
 import re
 import struct
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from r2mm.data.class_names import class_name
 from r2mm.data.copies import fingerprint
-from r2mm.data.formats.files import class_name, name_of, read_bytes, read_lines
+from r2mm.data.formats.files import name_of, read_bytes, read_lines
 from r2mm.data.formats.folder import Folder
 from r2mm.data.images import check_image
-from r2mm.data.samples import SplitData
+from r2mm.data.samples import ImageKind, SplitData
 from r2mm.data.splits import FILLER_WORDS, split_named
 from r2mm.errors import UserError
 
@@ -86,7 +87,11 @@ def read_classified(root: str | Path) -> ClassifiedImages:
 
 
 def find_classified(folder: Folder) -> ClassifiedImages | None:
-    return _read_mnist(folder) or _read_cifar(folder) or _read_class_folders(folder)
+    if not (data := _read_mnist(folder) or _read_cifar(folder)):
+        return _read_class_folders(folder)
+    for images in (np.asarray(split.images) for split in data.splits.values()):
+        data.image_kinds[images.shape[3], images.dtype] += len(images)
+    return data
 
 
 def _only_folder(folder: Folder, paths: list[str]) -> Path:
@@ -151,26 +156,50 @@ def _read_cifar(folder: Folder) -> ClassifiedImages | None:
     return ClassifiedImages(folder.root, "cifar", classes, splits)
 
 
+def _top_splits(places: list[list[str]]) -> dict[str, str]:
+    """The top folders that are splits. `train` and `test_tube` are classes too, so they need folders inside."""
+    tops = {parts[0] for parts in places if len(parts) > 1}
+    splits = {top: split for top in tops if (split := split_named(top, strict=False))}
+    for top, split in list(splits.items()):  # cells/ beside cells_test/
+        splits |= {other: "train" for other in tops - set(splits) if split != "train" and other in top}
+    if len(set(splits.values())) > 1:
+        return splits
+    return {top: split for top, split in splits.items() if split_named(top)}
+
+
+def _split_and_class(parts: list[str], top_splits: dict[str, str]) -> tuple[str | None, str | None]:
+    if not parts or (top_splits and parts[0] not in top_splits):
+        return None, None
+    if not top_splits:  # forest/, or forest/test/
+        return (split_named(parts[1]) if parts[1:] else None) or "train", parts[0]
+    # An archive of one split unpacks as train/train/forest.
+    is_wrapped = len(parts) > 2 and (parts[1] == parts[0] or parts[1].lower() in FILLER_WORDS)
+    return top_splits[parts[0]], next(iter(parts[1 + is_wrapped :]), None)
+
+
 def _read_class_folders(folder: Folder) -> ClassifiedImages | None:
     places = {image: folder.relative(image).split("/")[:-1] for image in folder.images}
     # An archive often unpacks into one more folder.
     while len(tops := {parts[0] for parts in places.values() if parts}) == 1 and not split_named(min(tops)):
         places = {image: parts[1:] for image, parts in places.items()}
-    # `train` is also a class of CIFAR-100, so it is a split only with folders inside.
-    has_splits = any(len(parts) > 1 and split_named(parts[0]) for parts in places.values())
+    top_splits = _top_splits(list(places.values()))
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for image, parts in places.items():
-        if not has_splits:
-            parts = ["train", *parts]
-        if len(parts) > 1 and (split := split_named(parts[0])):
-            found[split.replace("trainval", "train")][image] = class_name(parts[1])
+        split, name = _split_and_class(parts, top_splits)
+        if split and name:
+            found[split.replace("trainval", "train")][image] = class_name(name)
         else:
             folder.note("images outside the class folders, left out", image)
     classes = tuple(sorted({name for split in found.values() for name in split.values()}))
-    if len(classes) < 2 or all(split_named(name) or name.lower() in FILLER_WORDS for name in classes):
+    as_splits = {split_named(name, strict=False) for name in classes}
+    if len(classes) < 2 or all(split_named(name) or name.lower() in {*FILLER_WORDS, "masks"} for name in classes):
         return None
+    if len(as_splits) > 1 and None not in as_splits:  # cells_train/ and cells_test/, with no labels
+        return None
+    kinds = Counter[ImageKind]()
     for image in (image for split in found.values() for image in split):
-        check_image(image)
+        (raster := check_image(image)).refuse_stack()
+        kinds[raster.bands, raster.dtype] += 1
     for name in sorted(set(classes) - set(found.get("train", {}).values())):
         folder.note("classes with no image in train", name)
     numbers = {name: number for number, name in enumerate(classes)}
@@ -179,4 +208,4 @@ def _read_class_folders(folder: Folder) -> ClassifiedImages | None:
         for split in ("train", "val", "test")
         if split in found
     }
-    return ClassifiedImages(folder.root, "folders", classes, splits, folder.problems())
+    return ClassifiedImages(folder.root, "folders", classes, splits, folder.problems(), image_kinds=kinds)

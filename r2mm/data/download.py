@@ -1,6 +1,5 @@
 """Public data sets, fetched from their homes."""
 
-import hashlib
 import shutil
 import tarfile
 import zipfile
@@ -92,19 +91,20 @@ def download(name: str, folder: str | Path) -> Path:
 
 
 def _fetch(source: Source, archive: Path, progress: Progress) -> None:
+    """torch's and torchvision's downloaders have no timeout and accept a cut file, and the latter retries by HTTP."""
+    from torchvision.datasets.utils import calculate_md5
+
     partial = archive.with_name(f"{archive.name}.part")
-    digest = hashlib.md5(usedforsecurity=False)
     try:
         with urlopen(source.url, timeout=_TIMEOUT_SECONDS) as response, partial.open("wb") as file:
             task = progress.add_task(archive.name, total=response.length)
             while chunk := response.read(_CHUNK_BYTES):
                 file.write(chunk)
-                digest.update(chunk)
                 progress.advance(task, len(chunk))
             if response.length:  # what is still to come
                 raise UserError(f"{source.url}: the connection closed before the end; try again")
-        if source.md5 and digest.hexdigest() != source.md5:
-            raise UserError(f"{source.url}: the checksum is {digest.hexdigest()}, not {source.md5}")
+        if source.md5 and (digest := calculate_md5(partial)) != source.md5:
+            raise UserError(f"{source.url}: the checksum is {digest}, not {source.md5}")
         partial.rename(archive)
     except (OSError, HTTPException) as error:
         raise UserError(f"{source.url}: the download failed: {error}") from None
@@ -113,7 +113,7 @@ def _fetch(source: Source, archive: Path, progress: Progress) -> None:
 
 
 def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, int, IO[bytes]]]:
-    """The name, size and content of each plain file. Links and devices are never unpacked."""
+    """The name, size and content of each plain file. Unlike in torchvision's extractor, links never count."""
     if name.endswith(".zip"):
         with zipfile.ZipFile(file) as zipped:
             for entry in zipped.infolist():

@@ -40,6 +40,10 @@ def summarize(data: LabelledImages | ClassifiedImages) -> dict[str, Any]:
         "layout": data.layout,
         **({"box_type": data.box_type} if isinstance(data, LabelledImages) else {}),
         "classes": list(data.classes),
+        "bands": [
+            {"bands": bands, "dtype": str(dtype), "images": count}
+            for (bands, dtype), count in data.image_kinds.most_common()
+        ],
         "splits": splits,
         "problems": list(data.problems),
     }
@@ -88,7 +92,10 @@ def print_summary(summary: dict[str, Any]) -> None:
 
     console = Console(markup=False, emoji=False, highlight=False)
     heading = f"{summary['root']}: {summary['layout']} layout, {len(summary['classes'])} classes"
-    console.print(printable(heading), end="\n\n", soft_wrap=True)
+    heading += f", {summary['box_type']} boxes" if "box_type" in summary else ""
+    console.print(printable(heading), soft_wrap=True)
+    kinds = [f"{kind['bands']} of {kind['dtype']} in {kind['images']:,} images" for kind in summary["bands"]]
+    console.print(f"bands: {'; '.join(kinds)}", end="\n\n", soft_wrap=True)
     console.print(table)
     console.print("\nProblems:" if summary["problems"] else "\nNo problems found.")
     for problem in summary["problems"]:

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from r2mm.data.class_names import class_name
 from r2mm.data.copies import file_fingerprint, find_copies
 from r2mm.data.splits import choose_held_out, split_named
 from r2mm.errors import UserError
@@ -19,6 +21,7 @@ from r2mm.structures.instances import Instances
 
 MAX_HELD_OUT = 5000
 
+ImageKind = tuple[int, np.dtype]  # bands, and their type
 Split = TypeVar("Split", bound=Sized)
 Self = TypeVar("Self", bound="SplitData[Any]")
 
@@ -77,6 +80,7 @@ class SplitData(ABC, Generic[Split]):
     splits: dict[str, Split]
     problems: list[str] = field(default_factory=list)
     held_out: list[str] = field(default_factory=list)
+    image_kinds: Counter[ImageKind] = field(default_factory=Counter, kw_only=True)
 
     def split(self, name: str) -> Split:
         """The split of that name, or the union of several: `train+val`."""
@@ -146,8 +150,8 @@ class SplitData(ABC, Generic[Split]):
 
     def with_classes(self: Self, classes: Sequence[str]) -> Self:
         """A copy whose labels are numbered as in `classes`, matched by name."""
-        wanted = {name: number for number, name in enumerate(classes)}
-        numbers = np.array([wanted.get(name, -1) for name in self.classes], np.int64)
+        wanted = {class_name(name): number for number, name in enumerate(classes)}
+        numbers = np.array([wanted.get(class_name(name), -1) for name in self.classes], np.int64)
         used = sum(self.class_counts(split) for split in self.splits.values()) > 0
         if unknown := [repr(self.classes[label]) for label in np.flatnonzero(used & (numbers < 0))]:
             raise UserError(
@@ -194,6 +198,10 @@ class LabelledImages(SplitData[list[Sample]]):
     without_area: dict[str, int] = field(default_factory=dict)  # image path: boxes left out
     box_type: str = "upright"
     category_ids: dict[str, int | str] = field(default_factory=dict)  # by class name, where the files give them
+
+    def with_classes(self, classes: Sequence[str]) -> "LabelledImages":
+        ids = {name: self.category_ids[class_name(name)] for name in classes if class_name(name) in self.category_ids}
+        return replace(super().with_classes(classes), category_ids=ids)
 
     def _labels(self, split: list[Sample]) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in split)])

@@ -1,12 +1,15 @@
 """What a label file says, in the terms that all formats share."""
 
+import math
 from cmath import rect
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BACKGROUND_NAMES = {"background", "_background_", "__background__"}
 UNNAMED = "object"  # the class of objects whose format has none
+NO_AREA = "points and lines, which have no box, left out"
+_ELLIPSE_POINTS = 64
 
 
 class Box(NamedTuple):
@@ -27,16 +30,37 @@ class Box(NamedTuple):
         unless_nan = sum(outline) * 0  # which min and max would pass over
         return cls(name, (min(xs) + unless_nan, min(ys), max(xs), max(ys)), outline=outline, **more)
 
+    @classmethod
+    def ellipse(cls, name: str, *center_and_radii: float, radians: float = 0) -> "Box":
+        x, y, along, across = center_and_radii
+        if not radians or along == across:
+            return cls(name, (x - along, y - across, x + along, y + across))
+        rim = (rect(1, math.tau * step / _ELLIPSE_POINTS) for step in range(_ELLIPSE_POINTS))
+        points = (complex(x, y) + complex(p.real * along, p.imag * across) * rect(1, radians) for p in rim)
+        return cls.around(name, [value for point in points for value in (point.real, point.imag)])
+
     def turned(self, radians: float, pivot: complex | None = None) -> "Box":
         """Clockwise on screen, about the centre unless there is a `pivot`."""
         if not radians:
             return self
+        if not math.isfinite(radians):
+            return self._replace(corners=(math.nan,) * 4)
         left, top, right, bottom = self.corners
         pivot = complex(left + right, top + bottom) / 2 if pivot is None else pivot
         corners = (left, top), (right, top), (right, bottom), (left, bottom)
         points = [pivot + (complex(*corner) - pivot) * rect(1, radians) for corner in corners]
         box = Box.around(self.name, [value for point in points for value in (point.real, point.imag)])
         return self._replace(corners=box.corners, outline=box.outline, is_quad=True)
+
+
+def join_parts(shapes: Iterable[tuple[Box | None, Hashable]]) -> list[Box]:
+    """Polygons and masks of one class and one group are the parts of one object."""
+    objects: dict[Hashable, Box] = {}
+    for number, (box, group) in enumerate(shapes):
+        if box:
+            key = (box.name, group) if group is not None and box.outline and not box.is_quad else number
+            objects[key] = Box.around(box.name, [*objects[key].outline, *box.outline]) if key in objects else box
+    return list(objects.values())
 
 
 @dataclass(slots=True)

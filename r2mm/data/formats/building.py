@@ -1,11 +1,13 @@
 """From what a reader found to a checked data set: the same rules for every format."""
 
+from collections import Counter
+
 from r2mm.data.copies import find_copies
 from r2mm.data.formats.annotations import Annotation, Contents, Splits
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.shapes import build_samples, holds_rotated_boxes
 from r2mm.data.images import check_image
-from r2mm.data.samples import LabelledImages
+from r2mm.data.samples import ImageKind, LabelledImages
 from r2mm.errors import UserError
 
 _BATCH = 2000  # images whose boxes are checked together
@@ -16,12 +18,16 @@ def build_dataset(folder: Folder, layout: str, contents: Contents) -> LabelledIm
     if not splits:
         raise UserError(f"{folder.root}: no image has {layout.upper()} labels; {'; '.join(folder.problems())}")
     annotations = [annotation for split in splits.values() for annotation in split]
-    _measure_images(folder, annotations)
+    image_kinds = _measure_images(folder, annotations)
     _refuse_fractions(annotations)
     named = {box.name for annotation in annotations for box in annotation.boxes}
     classes = tuple(dict.fromkeys([*contents.classes, *sorted(named)]))
     box_type = folder.box_type or ("oriented" if holds_rotated_boxes(annotations) else "upright")
     data = LabelledImages(folder.root, layout, classes, {}, box_type=box_type, category_ids=contents.category_ids)
+    data.image_kinds, spellings = image_kinds, Counter(name.casefold() for name in classes)
+    for name in classes:
+        if spellings[name.casefold()] > 1:
+            folder.note("classes that differ only in case, kept apart", name)
     for name, split in splits.items():
         batches = (split[start : start + _BATCH] for start in range(0, len(split), _BATCH))
         data.splits[name] = [sample for batch in batches for sample in build_samples(folder, batch, data)]
@@ -57,9 +63,9 @@ def _settle_splits(folder: Folder, found: Splits) -> dict[str, list[Annotation]]
     return {name: [split[image] for image in sorted(split)] for name, split in splits.items() if split}
 
 
-def _measure_images(folder: Folder, annotations: list[Annotation]) -> None:
+def _measure_images(folder: Folder, annotations: list[Annotation]) -> Counter[ImageKind]:
     """Give each annotation its image's true size."""
-    errors = []
+    errors, kinds = [], Counter[ImageKind]()
     for annotation in annotations:
         try:
             image = check_image(annotation.image)
@@ -75,8 +81,10 @@ def _measure_images(folder: Folder, annotations: list[Annotation]) -> None:
                 "so its boxes may not fit the pixels"
             )
         annotation.size = image.width, image.height
+        kinds[image.bands, image.dtype] += 1
     if errors:
         raise UserError(errors[0] + (f" (and {len(errors) - 1:,} more such images)" if errors[1:] else ""))
+    return kinds
 
 
 def _refuse_fractions(annotations: list[Annotation]) -> None:

@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from r2mm.data.class_names import class_name
 from r2mm.data.formats.annotations import BACKGROUND_NAMES, Annotation, Box, Contents
-from r2mm.data.formats.files import blamed_on, class_name, name_of, read_json
+from r2mm.data.formats.files import blamed_on, name_of, read_json
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.label_files import place_named
 from r2mm.data.formats.masks import run_length_outline
@@ -50,13 +51,16 @@ def _read_document(folder: Folder, document: dict[str, Any], path: str, contents
     if any(category["name"] is None for category in categories.values()) or not all(names.values()):
         raise UserError(f"{path}: a category has no name")
     images = _by_id(document["images"], "images", path)
-    boxes, used, are_crowds_masks = defaultdict(list), set(), _are_crowds_masks(document)
+    boxes, used, brushed = defaultdict(list), set(), _brushed_categories(document["annotations"])
     for entry in document["annotations"]:
         category, image = _key(entry["category_id"]), _key(entry["image_id"])
         if category not in names:
             raise UserError(f"{path}: category_id {category} is used but is not among the categories")
         used.add(category)
-        if image in images and (box := _read_box(entry, names[category], are_crowds_masks)):
+        if image in images and (box := _read_box(entry, names[category])):
+            if box.crowd and category in brushed and isinstance(box.mask, dict):
+                folder.note("brush masks marked as crowds, read as objects", path)
+                box = box._replace(crowd=False)
             boxes[image].append(box)
         else:
             problem = "with neither box nor polygon" if image in images else "whose image_id names no image"
@@ -84,16 +88,17 @@ def _read_document(folder: Folder, document: dict[str, Any], path: str, contents
     contents.classes.extend(classes)
 
 
-def _are_crowds_masks(document: dict[str, Any]) -> bool:
-    """CVAT marks each brush mask as a crowd, as COCO allows run lengths only there."""
-    entries = document["annotations"]
-    is_cvat = any(isinstance(more := entry.get("attributes"), dict) and "occluded" in more for entry in entries[:1])
-    ordinary = {_key(entry["category_id"]) for entry in entries if not int(entry.get("iscrowd") or 0)}
+def _brushed_categories(entries: list[dict[str, Any]]) -> set[str]:
+    """Those whose crowds are single objects: CVAT calls each brush mask a crowd, as only those may be run lengths."""
     masks = [entry for entry in entries if isinstance(entry.get("segmentation"), dict) and entry.get("iscrowd")]
-    return is_cvat or not ordinary or len(masks) * 2 > len(entries) > 10
+    counts = Counter(_key(entry["category_id"]) for entry in masks)
+    if not masks or len(masks) == len(entries) or "occluded" in (masks[0].get("attributes") or ()):
+        return set(counts)
+    totals = Counter(_key(entry["category_id"]) for entry in entries)  # true crowds are few, beside single objects
+    return {key for key, count in counts.items() if count > max(1, totals[key] / 2)}
 
 
-def _read_box(entry: dict[str, Any], name: str, are_crowds_masks: bool) -> Box | None:
+def _read_box(entry: dict[str, Any], name: str) -> Box | None:
     mask, attributes = entry.get("segmentation"), entry.get("attributes")
     outline = []
     if mask and isinstance(mask, list):
@@ -108,7 +113,6 @@ def _read_box(entry: dict[str, Any], name: str, are_crowds_masks: bool) -> Box |
     else:
         return None
     difficult, crowd = bool(int(entry.get("difficult") or 0)), bool(int(entry.get("iscrowd") or 0))
-    crowd = crowd and not (are_crowds_masks and isinstance(mask, dict))
     is_polygon = len(outline) >= 6 and len(outline) % 2 == 0
     box = Box(name, corners, difficult, crowd, float(entry.get("area") or 0), mask, outline if is_polygon else ())
     if isinstance(attributes, dict) and not mask:

@@ -2,12 +2,9 @@
 
 import json
 import os
-import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml.ElementTree import fromstring
@@ -16,6 +13,8 @@ from r2mm.errors import UserError
 
 MAX_JSON_BYTES = 2_000_000_000
 MAX_TEXT_BYTES = 100_000_000
+
+Row = TypeVar("Row")
 
 
 def read_bytes(path: str, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -31,7 +30,7 @@ def read_bytes(path: str, limit: int = MAX_TEXT_BYTES) -> bytes:
 def read_start(path: str) -> str:
     """Enough of a file, in any encoding, to tell its format by its ASCII words."""
     with blamed_on(path, "file"), open(path, "rb") as file:  # noqa: PTH123
-        return file.read(16384).replace(b"\0", b"").decode("ascii", "ignore")
+        return file.read(16384).replace(b"\0", b"").decode(errors="replace").lstrip("\ufeff\ufffd")
 
 
 def _decode(path: str, content: bytes) -> str:
@@ -52,11 +51,23 @@ def read_lines(path: str) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
+def read_rows(path: str, read_row: Callable[[list[str]], Row], headers: tuple[str, ...] = ()) -> list[Row]:
+    """What `read_row` makes of each line's words. Its ValueError gets the line's number."""
+    rows = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if (fields := line.split()) and not line.lstrip().startswith(("#", *headers)):
+            try:
+                rows.append(read_row(fields))
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: {error}") from None
+    return rows
+
+
 def read_json(path: str, *keys: str) -> Any:
     """The file's content, or None if it has none of the `keys`, and so is JSON of another kind."""
     content = read_bytes(path, MAX_JSON_BYTES)
-    letters = content.replace(b"\0", b"")
-    if letters.strip() and not any(f'"{key}"'.encode() in letters for key in keys):
+    letters = content.replace(b"\0", b"")  # of UTF-16 too, which is then refused by name
+    if keys and letters.strip() and not any(f'"{key}"'.encode() in letters for key in keys):
         return None
     with blamed_on(path, "JSON"):
         return json.loads(_decode(path, content))
@@ -75,18 +86,11 @@ def blamed_on(path: str, kind: str) -> Iterator[None]:
     except UserError:
         raise
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
+        raise UserError(f"{path}: {error.strerror or error}") from None
     except KeyError as error:
         raise UserError(f"{path}: an entry has no {error}") from None
     except (TypeError, ValueError, AttributeError, LookupError, OverflowError, RecursionError, ParseError) as error:
         raise UserError(f"{path}: not valid {kind}: {' '.join(str(error).split())}") from None
-
-
-@lru_cache(maxsize=4096)
-def class_name(text: str) -> str:
-    """One spelling for names that look the same: any run of spaces is one, and invisible marks are dropped."""
-    visible = re.sub("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]", "", text)
-    return " ".join(unicodedata.normalize("NFC", visible).replace("\u2011", "-").replace("\u2010", "-").split())
 
 
 def name_of(path: str) -> str:

@@ -20,7 +20,7 @@ def _fold(text: str) -> str:
 
 
 def _key(name: str) -> str:
-    return _fold(name.rpartition(".")[0] if is_image(name) else name)
+    return _fold(name.rpartition(".")[0] if is_image(name) else name).removesuffix(".ome")
 
 
 def _place(parts: Sequence[str]) -> Place:
@@ -75,13 +75,14 @@ class ImageFinder:
     def find_beside(self, directory: str, names: Sequence[str], split: str | None) -> list[str | None]:
         """The images of the label files in one folder."""
         home = self.place_of(directory)
+        scopes = [home[:depth] for depth in reversed(range(len(home) + 1)) if home[:depth] in self._below]
+        stated = home[len(scopes[0]) :]
 
         def find(name: str, scope: Place) -> str | None:
-            hits = self._exactly(home, name) or self._loosely(scope, home[len(scope) :], name, split)
+            hits = self._exactly(home, name) or self._loosely(scope, stated, name, split)
             image = self._best(hits, name, directory, split) if hits else None
             return image if image and (split is None or self.split_of(image) in (split, None)) else None
 
-        scopes = [home[:depth] for depth in reversed(range(len(home) + 1))]
         return self._in_nearest(scopes, lambda scope: [find(name, scope) for name in names], len(names))
 
     def _in_nearest(self, scopes: list[Place], find: Callable[[Place], list], count: int) -> list[str | None]:

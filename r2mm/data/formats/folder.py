@@ -1,7 +1,6 @@
 """The files of a data folder, their splits, and the notes made while it is read."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from functools import cached_property
@@ -24,9 +23,10 @@ class Folder:
     def __init__(self, root: str | Path, box_type: str | None = None) -> None:
         self.root = Path(os.path.abspath(Path(root).expanduser()))  # noqa: PTH100 (links keep their names)
         self.box_type = box_type  # that the user asked for
+        self.named_file: str | None = None  # the one file of labels that the user gave instead of the folder
         self.files: dict[str, None] = {}  # an ordered set of what is no image, and no reader has claimed
         self.images: dict[str, None] = {}
-        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.notes: dict[str, list[str]] = {}
         self._splits: dict[str, str | None] = {}
         self.add(self.root)
 
@@ -36,11 +36,15 @@ class Folder:
                 self.files[path] = None
             elif _MASK_FOLDERS[0] not in path and _MASK_FOLDERS[1] not in path:
                 self.images[path] = None
-        self.leave_only(self.images)
+        self._forget()
 
     def leave_only(self, images: Iterable[str]) -> None:
-        self.images, self._splits = dict.fromkeys(images), {}
-        for derived in ("finder", "_wrappers", "_other_images"):
+        self.images = dict.fromkeys(images)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._splits = {}
+        for derived in ("finder", "wrappers", "_other_images"):
             vars(self).pop(derived, None)
 
     def without(self, images: Iterable[str]) -> "Folder":
@@ -68,7 +72,7 @@ class Folder:
         """The split that a folder above this file names: plainly, or else as `cells_test` does."""
         if (parent := parent_of(path)) not in self._splits:
             parts = self.parts(parent)
-            loose = (split_named(part, strict=False) for part in reversed(parts) if part not in self._wrappers)
+            loose = (split_named(part, strict=False) for part in reversed(parts) if part not in self.wrappers)
             self._splits[parent] = next(filter(None, map(split_named, parts)), None) or next(filter(None, loose), None)
         return self._splits[parent]
 
@@ -77,7 +81,7 @@ class Folder:
         return split_named(stem_of(path), strict=False) or self.split_of(path)
 
     @cached_property
-    def _wrappers(self) -> set[str]:
+    def wrappers(self) -> set[str]:
         """A folder that holds every image divides nothing, even if it is called `blood_test`."""
         places = [set(self.parts(parent)) for parent in set(map(parent_of, self.images))]
         return set.intersection(*places) if places else set()
@@ -88,7 +92,7 @@ class Folder:
 
     def note(self, problem: str, example: str, count: int = 1) -> None:
         """Record something that was repaired or left out."""
-        self.notes[problem] += [example.removeprefix(f"{self.root}{os.sep}")] * count
+        self.notes.setdefault(problem, []).extend([example.removeprefix(f"{self.root}{os.sep}")] * count)
 
     def note_missing(self, name: str) -> None:
         """Of an image's name, or its label file's."""

@@ -1,5 +1,6 @@
 """Matching label files with images, and dividing them into splits."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,22 +20,30 @@ def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
     return folders
 
 
+def first_text(paths: Iterable[str]) -> str:
+    """The start of the first file that is not blank."""
+    return next(filter(None, (read_start(path).lstrip() for path in paths)), "")
+
+
 def find_images(folder: Folder, paths: Iterable[str], stated: Mapping[str, str] = {}) -> dict[str, str]:
     """The image of each label file that has one. The file's own name counts first, as a `stated` one goes stale."""
     images: dict[str, str] = {}
     for parent, files in by_folder(paths).items():
-        split = folder.split_of(files[0])
-        given = [name_of(stated.get(path, "")) for path in files]
-        own = [
-            name if stem_of(name) == stem_of(path) else stem_of(path) for path, name in zip(files, given, strict=True)
-        ]
-        found = folder.finder.find_beside(parent, own, split)
-        images.update((path, image) for path, image in zip(files, found, strict=True) if image)
-        if renamed := [path for path in files if path not in images and stated.get(path)]:
-            taken, names = set(found), [stated[path] for path in renamed]
-            for path, image in zip(renamed, folder.finder.find_named(renamed[0], names, split), strict=True):
-                if image and image not in taken and (split is None or folder.split_of(image) in (split, None)):
-                    images[path] = image
+        split, own = folder.split_of(files[0]), {}
+        for path in files:
+            name = stated.get(path, "").replace("\\", "/")
+            if stem_of(name) != stem_of(path):
+                own[path] = stem_of(path)
+            elif (literal := os.path.normpath(f"{parent}/{name}")) in folder.images:
+                images[path] = literal
+            else:
+                own[path] = name_of(name)
+        found = folder.finder.find_beside(parent, list(own.values()), split) if own else []
+        images.update((path, image) for path, image in zip(own, found, strict=True) if image)
+        if renamed := [path for path in own if path not in images and stated.get(path)]:
+            taken = {images.get(path) for path in files}
+            found = folder.finder.find_beside(parent, [name_of(stated[path]) for path in renamed], split)
+            images.update((path, x) for path, x in zip(renamed, found, strict=True) if x and x not in taken)
     # labels/siteA says nothing of the images in siteB, if there is a labels/siteB.
     place_of = folder.finder.place_of
     places = {path: (place_of(parent_of(path)), place_of(parent_of(image))) for path, image in images.items()}
@@ -56,9 +65,11 @@ def pair_files(folder: Folder, paths: Sequence[str], stated: Mapping[str, str] =
     return images
 
 
-def place_named(folder: Folder, path: str, named: Sequence[Annotation], splits: Splits) -> None:
+def place_named(
+    folder: Folder, path: str, named: Sequence[Annotation], splits: Splits, split: str | None = None
+) -> None:
     """Add to `splits` what one file says of many images. Each `image` is a name so far, and becomes a path."""
-    split = folder.split_named_by(path)
+    split = split or folder.split_named_by(path)
     splits.setdefault(split, [])
     images = folder.finder.find_named(path, [annotation.image for annotation in named], split)
     for annotation, image in zip(named, images, strict=True):
@@ -124,6 +135,8 @@ def divide(folder: Folder, annotations: Iterable[Annotation], listings: list[Lis
             continue
         for image in images:
             if image not in by_image:
+                if folder.named_file:
+                    continue
                 folder.note("images with no label file, taken to show no object", image)
             splits[split].append(by_image.get(image) or Annotation(image, source, is_assumed=True))
     return splits

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -15,65 +16,79 @@ from r2mm.data.formats.masks import mask_outline
 from r2mm.data.images import open_image
 from r2mm.errors import UserError
 
-_MASK_FOLDER = re.compile(r"(?:^|[-_ ])(masks?|labels?)(?:$|[-_ \d])", re.IGNORECASE)
-_MASK_ENDING = re.compile(r"[-_](cp_masks|masks?|labels?)$", re.IGNORECASE)
+_MASK_WORD = re.compile(r"(?<![^\W\d_])(cp_)?(mask|label)s?(?![^\W\d_])", re.IGNORECASE)
 _BY_PRODUCTS = ("_flows", "_cp_output", "_outlines", "_dP", "_cellprob")  # of Cellpose
 _LOSSY = (".jpg", ".jpeg", ".jfif")
 
 
 def read_label_images(folder: Folder) -> Contents | None:
-    masks = [path for path in folder.images if _is_mask(folder, path)]
+    masks = [path for path in folder.images if any(map(_MASK_WORD.search, _own_folders(folder, parent_of(path))))]
+    masks = masks or [path for path in folder.images if _MASK_WORD.search(stem_of(path))]
     if not masks or len(masks) == len(folder.images):
         return None
     photos = folder.without([*masks, *(path for path in folder.images if stem_of(path).endswith(_BY_PRODUCTS))])
-    files, singles, orphans = _pair(photos, masks)
-    if len(orphans) * 2 > len(masks):  # such as a class called `mask`
+    files, singles, orphans = _pair(folder, photos, masks)
+    if len(orphans) * 2 > len(masks) or _is_photo(masks[0]):  # such as a class called `mask`
         return None
     folder.leave_only(photos.images)
     for path in orphans:
         folder.note_missing(path)
-    annotations, scattered = [], []
-    for image, paths in files.items():
-        if len(paths) > 1 and image not in singles:
-            raise UserError(f"{image} has two label images: {paths[0]} and {paths[1]}")
-        annotation = Annotation(image, paths[0])
-        for path in paths:
-            numbers = _read_numbers(path)
-            if annotation.size not in ((0, 0), numbers.shape[::-1]):
-                raise UserError(f"{path} is not of the same size as {folder.relative(paths[0])}")
-            annotation.size = numbers.shape[::-1]
-            for mask, left, top in _objects(numbers, image in singles):
-                annotation.boxes.append(_box(mask, left, top, folder.box_type == "oriented"))
-                if _is_scattered(mask):
-                    scattered.append(path)
-        annotations.append(annotation)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # the decoders release the GIL
+        results = list(pool.map(lambda image: _read_masks(folder, image, files[image], image in singles), files))
+    annotations, scattered = [result[0] for result in results], [path for _, paths in results for path in paths]
     _refuse_class_masks(folder, annotations, scattered)
     return Contents([UNNAMED], divide(folder, annotations, read_lists(folder)))
 
 
-def _is_mask(folder: Folder, path: str) -> bool:
-    return bool(_MASK_ENDING.search(stem_of(path))) or any(map(_MASK_FOLDER.search, folder.parts(parent_of(path))))
+def _own_folders(folder: Folder, directory: str) -> list[str]:
+    return [part for part in folder.parts(directory) if part not in folder.wrappers]
 
 
-def _pair(photos: Folder, masks: list[str]) -> tuple[dict[str, list[str]], set[str], list[str]]:
+def _is_photo(path: str) -> bool:
+    """In a label image, a pixel is mostly as its neighbour, and is not all one colour unless that is 0."""
+    pixels = np.ma.filled(open_image(path).plane(0).read(), 0)[..., :3]
+    changes = (pixels[:, 1:] != pixels[:, :-1]).any(2)
+    return bool(changes.mean() > 0.5 if changes.any() else pixels.any(2).all())
+
+
+def _pair(folder: Folder, photos: Folder, masks: list[str]) -> tuple[dict[str, list[str]], set[str], list[str]]:
     """Each image's masks, the images with a file for each object, and the masks with no image."""
     files, singles, orphans = defaultdict(list), set(), []
     for parent, paths in by_folder(masks).items():
-        home = os.sep.join([str(photos.root), *(p for p in photos.parts(parent) if not _MASK_FOLDER.search(p))])
-        split = photos.split_of(paths[0])
-        stems = [_MASK_ENDING.sub("", stem_of(path)) for path in paths]
+        parts = [part for part in folder.parts(parent) if part in folder.wrappers or not _MASK_WORD.search(part)]
+        home, split = str(folder.root.joinpath(*parts)), folder.split_of(paths[0])
         images: list[str | None] = [None] * len(paths)
-        for ending in ("", "_img", "_image"):
+        for word in (r"\g<0>", "", "img", "image"):  # a_masks.png may go with a.png or a_img.png
             if not all(images):
-                found = photos.finder.find_beside(home, [stem + ending for stem in stems], split)
+                names = [_MASK_WORD.sub(word, stem_of(path)) for path in paths]
+                found = photos.finder.find_beside(home, [name if word else name.strip("-_ .") for name in names], split)
                 images = [earlier or image for earlier, image in zip(images, found, strict=True)]
         # id/masks/*.png beside id/images/id.png, or masks/id/*.png beside images/id.png
-        if not any(images) and (owner := photos.finder.find_beside(home, [name_of(home)], split)[0]):
+        if not all(images) and (owner := photos.finder.find_beside(home, [name_of(home)], split)[0]):
             images = [owner] * len(paths)
             singles.add(owner)
         for path, image in zip(paths, images, strict=True):
             (files[image] if image else orphans).append(path)
     return files, singles, orphans
+
+
+def _read_masks(folder: Folder, image: str, paths: list[str], are_single: bool) -> tuple[Annotation, list[str]]:
+    """An image's objects, and the files of those that are in several pieces."""
+    if len(paths) > 1 and not are_single:
+        raise UserError(f"{image} has two label images: {paths[0]} and {paths[1]}")
+    annotation, scattered = Annotation(image, paths[0]), []
+    for path in paths:
+        numbers = _read_numbers(path)
+        if annotation.size not in ((0, 0), size := (numbers.shape[1], numbers.shape[0])):
+            raise UserError(f"{path} is not of the same size as {folder.relative(paths[0])}")
+        annotation.size = size
+        for mask, left, top in _objects(numbers, len(paths) > 1):
+            outline = mask_outline(mask, left, top) if folder.box_type == "oriented" else ()
+            annotation.boxes.append(
+                Box(UNNAMED, (left, top, left + mask.shape[1], top + mask.shape[0]), outline=outline)
+            )
+            scattered += [path] * _is_scattered(mask)
+    return annotation, scattered
 
 
 def _read_numbers(path: str) -> np.ndarray:
@@ -83,7 +98,9 @@ def _read_numbers(path: str) -> np.ndarray:
     raster = open_image(path)
     pixels = np.ma.filled(raster.read(), 0)
     if raster.is_colour and raster.dtype == np.uint8:
-        return pixels[..., :3] @ np.array([1, 1 << 8, 1 << 16], np.int32)
+        if (numbers := pixels[..., :3] @ np.array([1, 1 << 8, 1 << 16], np.int32)).all():
+            raise UserError(f"{path}: the background of a label image in colour must be black")
+        return numbers
     if raster.bands > 1 or (raster.dtype.kind == "f" and (pixels % 1).any()):
         raise UserError(f"{path}: a label image has one band of whole numbers, one for each object")
     return pixels[..., 0]
@@ -100,11 +117,6 @@ def _objects(numbers: np.ndarray, is_single: bool) -> list[tuple[np.ndarray, int
         numbers = np.searchsorted(np.union1d(numbers[numbers > 0], [0]), numbers)
     places = enumerate(find_objects(numbers), 1)
     return [((numbers[at] == number).view(np.uint8), at[1].start, at[0].start) for number, at in places if at]
-
-
-def _box(mask: np.ndarray, left: int, top: int, with_outline: bool) -> Box:
-    corners = left, top, left + mask.shape[1], top + mask.shape[0]
-    return Box(UNNAMED, corners, outline=mask_outline(mask, left, top) if with_outline else ())
 
 
 def _is_scattered(mask: np.ndarray) -> bool:

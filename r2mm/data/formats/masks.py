@@ -5,6 +5,8 @@ from typing import Any
 import cv2
 import numpy as np
 
+from r2mm.data.formats.annotations import Box
+
 # The middles of a pixel's sides. Its corners would widen an object that lies at a slant.
 _PIXEL = np.array([[0, 0.5], [1, 0.5], [0.5, 0], [0.5, 1]], np.float32)
 
@@ -15,6 +17,10 @@ def mask_outline(mask: np.ndarray, left: float = 0, top: float = 0) -> list[floa
         return []
     hull = cv2.convexHull((cv2.convexHull(pixels).reshape(-1, 1, 2).astype(np.float32) + _PIXEL).reshape(-1, 2))
     return (hull.reshape(-1, 2) + np.array([left, top], float)).ravel().tolist()
+
+
+def mask_box(name: str, mask: np.ndarray, left: float, top: float) -> Box | None:
+    return Box.around(name, outline) if (outline := mask_outline(mask, left, top)) else None
 
 
 def run_length_outline(segmentation: Any) -> list[float]:

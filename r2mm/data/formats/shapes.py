@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from r2mm.data.formats.annotations import Annotation, Box
-from r2mm.data.formats.files import name_of
+from r2mm.data.formats.files import blamed_on, name_of
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.masks import run_length_outline
 from r2mm.data.samples import LabelledImages, Sample
@@ -18,8 +18,9 @@ _MAP_SKEW = 0.06  # the tangent of what a change of map projection may turn an u
 
 def _points(annotation: Annotation, box: Box) -> np.ndarray:
     left, top, right, bottom = box.corners
-    outline = box.outline or run_length_outline(box.mask) or (left, top, right, top, right, bottom, left, bottom)
-    points = np.array(outline, float).reshape(-1, 2)
+    with blamed_on(annotation.source, "outline"):
+        outline = box.outline or run_length_outline(box.mask) or (left, top, right, top, right, bottom, left, bottom)
+        points = np.array(outline, float).reshape(-1, 2)
     return points * annotation.size if annotation.in_fractions else points
 
 

@@ -1,12 +1,15 @@
 """Pascal VOC: one XML file for each image. roLabelImg adds rotated boxes to it."""
 
+import math
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from r2mm.data.class_names import class_name
 from r2mm.data.formats.annotations import BACKGROUND_NAMES, Annotation, Box, Contents
-from r2mm.data.formats.files import class_name, read_lines, read_start, read_xml, stem_of
+from r2mm.data.formats.files import blamed_on, read_lines, read_start, read_xml, stem_of
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.label_files import divide, find_lists, pair_files, read_list
+from r2mm.data.formats.unread import format_of_text
 from r2mm.errors import UserError
 
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
@@ -15,7 +18,8 @@ _SIDES = ("xmin", "ymin", "xmax", "ymax")
 def read_voc(folder: Folder) -> Contents | None:
     files, stated = {}, {}
     for path in folder.ending_in(".xml"):
-        if not files and "<annotations" in read_start(path):  # CVAT's, which may be large
+        start = "" if files else read_start(path)  # once one file is VOC, the others hardly need this look
+        if "<annotations" in start or format_of_text(".xml", start):  # CVAT's may be large
             continue
         if (root := read_xml(path)).tag == "annotation":
             size = _number(root, "size/width", path, "0"), _number(root, "size/height", path, "0")
@@ -54,7 +58,14 @@ def _read_box(element: Element, path: str) -> Box:
     if element.find("robndbox") is not None:
         x, y, width, height, angle = (_number(element, f"robndbox/{t}", path) for t in ("cx", "cy", "w", "h", "angle"))
         return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2), difficult).turned(angle)
-    return Box(name, tuple(_number(element, f"bndbox/{tag}", path) for tag in _SIDES), difficult)
+    box = Box(name, tuple(_number(element, f"bndbox/{tag}", path) for tag in _SIDES), difficult)
+    if (polygon := element.find("polygon")) is not None:  # Roboflow's <x1>, <y1>...
+        return box._replace(outline=[_number(element, f"polygon/{v.tag}", path) for v in polygon if v.tag[0] in "xy"])
+    for attribute in element.iter("attribute"):  # CVAT's
+        if attribute.findtext("name") == "rotation":
+            with blamed_on(path, "VOC"):
+                return box.turned(math.radians(float(attribute.findtext("value") or 0)))
+    return box
 
 
 def _declared_classes(folder: Folder) -> list[str]:

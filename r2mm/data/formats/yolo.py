@@ -2,13 +2,18 @@
 
 import os
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
 
+from r2mm.data.class_names import class_name
 from r2mm.data.formats.annotations import Annotation, Box, Contents
-from r2mm.data.formats.files import class_name, parent_of, read_lines, read_start, read_text
+from r2mm.data.formats.dota import looks_like_dota
+from r2mm.data.formats.files import parent_of, read_lines, read_rows
 from r2mm.data.formats.folder import Folder
-from r2mm.data.formats.label_files import by_folder, divide, find_images, find_lists, read_list
+from r2mm.data.formats.label_files import by_folder, divide, find_images, find_lists, first_text, read_list
+from r2mm.data.formats.unread import format_of_text
 from r2mm.data.formats.yolo_yaml import configured_names, configured_splits, find_config, numbered_names
 from r2mm.errors import UserError
 
@@ -28,11 +33,13 @@ def read_yolo(folder: Folder) -> Contents | None:
         return None
     listings = listings or [read_list(folder, path, split) for path, split in lists.items()]
     images = find_images(folder, texts)
-    if not (images or "names" in config):
+    starts = {parent: first_text(paths) for parent, paths in by_folder(images).items()}
+    foreign = {p for p, text in starts.items() if looks_like_dota(p, text) or format_of_text(".txt", text)}
+    if not (starts.keys() - foreign or ("names" in config and not foreign)):
         return None
-    passed_over = _other_versions(folder, texts, images, bool(config))
+    passed_over = foreign | _other_versions(folder, texts, images, starts, bool(config))
     name_lists = _name_lists(folder, config_path, config)
-    names_at = cache(lambda directory: _nearest(folder, name_lists, directory))
+    names_at = _nearest(folder, name_lists)
     annotations = []
     for parent, paths in by_folder(texts).items():
         if parent in passed_over:
@@ -41,38 +48,36 @@ def read_yolo(folder: Folder) -> Contents | None:
             folder.claim(paths)
             for path in paths:
                 if path in images:
-                    boxes = _read_boxes(path, names_at(parent), "kpt_shape" in config)
+                    boxes = read_rows(path, partial(_read_box, names_at(parent), "kpt_shape" in config))
                     annotations.append(Annotation(images[path], path, boxes, in_fractions=True))
                 else:
                     folder.note_missing(path)
     _settle_outlines(folder, annotations)
-    used = [names_at(parent) for parent in by_folder(item.source for item in annotations)]
-    classes = [names[number] for names in name_lists.values() if names in used for number in sorted(names)]
+    used = {id(names_at(parent)) for parent in by_folder(item.source for item in annotations)}
+    classes = [names[number] for names in name_lists.values() if id(names) in used for number in sorted(names)]
     if not classes:
         folder.note("folders with no data.yaml or classes.txt, so classes go by number", folder.root.name)
         classes = sorted({box.name for annotation in annotations for box in annotation.boxes}, key=int)
     return Contents(classes, divide(folder, annotations, listings))
 
 
-def _other_versions(folder: Folder, texts: list[str], images: dict[str, str], has_config: bool) -> set[str]:
+def _other_versions(
+    folder: Folder, texts: list[str], images: dict[str, str], starts: dict[str, str], has_config: bool
+) -> set[str]:
     """Folders of text files about images that have YOLO labels elsewhere, such as those they were converted from."""
-    folders = by_folder(texts)
-    if len(folders) < 2:
-        return set()
 
-    def rank(parent: str) -> tuple[bool, bool]:
-        first = next((text for text in map(read_start, folders[parent]) if text.strip()), None)
-        image = next((images[path] for path in folders[parent] if path in images), "")
+    def rank(parent: str, image: str) -> tuple[bool, bool]:
         before, found, after = image.rpartition(f"{os.sep}images{os.sep}")
         is_standard = bool(found) and parent == parent_of(f"{before}{os.sep}labels{os.sep}{after}")
-        return first is None or bool(_ROW.match(first)), has_config and is_standard
+        return not starts[parent] or bool(_ROW.match(starts[parent])), has_config and is_standard
 
-    ranks, best = {parent: rank(parent) for parent in folders}, dict[str, tuple[bool, bool]]()
+    ranks = {parent: rank(parent, images[paths[0]]) for parent, paths in by_folder(images).items()}
+    best: dict[str, tuple[bool, bool]] = {}
     for path, image in images.items():
         best[image] = max(ranks[parent_of(path)], best.get(image, (False, False)))
     beaten = {parent_of(path) for path, image in images.items() if ranks[parent_of(path)] < best[image]}
-    matched = set(map(parent_of, images))
-    return beaten | {p for p in folders if p not in matched and not ranks[p][0] and "labels" in folder.parts(p)}
+    apart = {p: paths for p, paths in by_folder(texts).items() if p not in ranks and "labels" in folder.parts(p)}
+    return beaten | {parent for parent, paths in apart.items() if not _ROW.match(first_text(paths))}
 
 
 def _name_lists(folder: Folder, config_path: str, config: dict) -> dict[str, Names]:
@@ -82,24 +87,30 @@ def _name_lists(folder: Folder, config_path: str, config: dict) -> dict[str, Nam
     return {**lists} or {config_path: numbered_names(config_path, config)}
 
 
-def _nearest(folder: Folder, name_lists: Mapping[str, Names], directory: str) -> Names:
-    """labelImg writes a list into each folder, and their orders may differ."""
-    if len(name_lists) == 1:
-        return next(iter(name_lists.values()))
-    above = directory
-    while above:
-        if f"{above}{_NAME_LISTS[0]}" in name_lists:
-            return name_lists[f"{above}{_NAME_LISTS[0]}"]
-        within = [path for path in name_lists if path.startswith(f"{above}{os.sep}")]
-        if paths := [path for path in within if parent_of(path) == above] or within:
-            if other := next((path for path in paths if name_lists[path] != name_lists[paths[0]]), None):
-                raise UserError(
-                    f"{directory} has no list of class names, and {folder.relative(paths[0])} and "
-                    f"{folder.relative(other)} differ; copy the right one into it as classes.txt"
-                )
-            return name_lists[paths[0]]
-        above = parent_of(above)
-    return {}
+def _nearest(folder: Folder, name_lists: Mapping[str, Names]) -> Callable[[str], Names]:
+    """The names for a folder of labels. labelImg writes a list into each, and their orders may differ."""
+    below = defaultdict(list)
+    for path in name_lists:
+        for above in Path(path).parents:
+            below[above].append(path)
+
+    @cache
+    def names_at(directory: str) -> Names:
+        if len(name_lists) == 1:
+            return next(iter(name_lists.values()))
+        return names_below(next(above for above in Path(directory, "_").parents if above in below))
+
+    @cache
+    def names_below(above: Path) -> Names:
+        first, *others = [path for path in below[above] if Path(path).parent == above] or below[above]
+        if other := next((path for path in others if name_lists[path] != name_lists[first]), None):
+            raise UserError(
+                f"{folder.root}: {folder.relative(first)} and {folder.relative(other)} name different classes, and "
+                "some labels lie as near to both; remove one, or put a classes.txt into each folder of labels"
+            )
+        return name_lists[first]
+
+    return names_at
 
 
 def _settle_outlines(folder: Folder, annotations: list[Annotation]) -> None:
@@ -111,18 +122,8 @@ def _settle_outlines(folder: Folder, annotations: list[Annotation]) -> None:
                 folder.note("polygons, read as their boxes", annotation.source, count)
 
 
-def _read_boxes(path: str, names: Names, has_keypoints: bool) -> list[Box]:
-    boxes = []
-    for line_number, line in enumerate(read_text(path).splitlines(), 1):
-        if fields := line.partition("#")[0].split():
-            try:
-                boxes.append(_read_box(fields[:5] if has_keypoints else fields, names))
-            except ValueError as error:
-                raise UserError(f"{path}, line {line_number}: {error}") from None
-    return boxes
-
-
-def _read_box(fields: list[str], names: Names) -> Box:
+def _read_box(names: Names, has_keypoints: bool, fields: list[str]) -> Box:
+    fields = " ".join(fields).partition("#")[0].split()[: 5 if has_keypoints else None]
     number, *values = map(float, fields)
     if not number.is_integer() or number < 0 or (names and int(number) not in names):
         raise ValueError(f"class {fields[0]} is not among the {len(names)} names, which are numbered from 0")

@@ -1,12 +1,14 @@
 """YOLO's data.yaml: the class names, and where the splits lie."""
 
 import os
+from bisect import bisect
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from r2mm.data.formats.files import class_name, name_of, read_start, read_text
+from r2mm.data.class_names import class_name
+from r2mm.data.formats.files import name_of, read_text
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.label_files import Listing, read_list
 from r2mm.data.splits import split_named
@@ -19,11 +21,12 @@ _MAX_CLASSES = 100_000
 def find_config(folder: Folder) -> tuple[str, dict[str, Any]]:
     configs = {}
     for path in folder.ending_in(".yaml", ".yml"):
-        if not any(key in read_start(path) for key in ("names", "nc", "train")):
+        text = read_text(path, _MAX_BYTES)
+        if not any(key in text for key in ("names", "nc:", "train:")):
             continue
         try:
             # This loader builds only text, lists and dicts, so classes called `no` or `01` keep their names.
-            config = yaml.load(read_text(path, _MAX_BYTES), yaml.BaseLoader)
+            config = yaml.load(text, yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
         if isinstance(config, dict) and ("names" in config or _has_splits(config)):
@@ -78,15 +81,15 @@ def configured_splits(folder: Folder, path: str, config: dict[str, Any]) -> list
     for _, place in places:
         if not place.is_relative_to(folder.root):
             _add_outside(folder, place)
+    images = sorted(folder.images)
     return [
-        read_list(folder, str(place), split) if place.is_file() else (split, str(place), _images_in(folder, place))
+        read_list(folder, str(place), split) if place.is_file() else (split, str(place), _inside(images, place))
         for split, place in places
     ]
 
 
-def _images_in(folder: Folder, place: Path) -> list[str]:
-    start = f"{place}{os.sep}"
-    return [image for image in folder.images if image.startswith(start)]
+def _inside(ordered: list[str], place: Path) -> list[str]:
+    return ordered[bisect(ordered, f"{place}{os.sep}") : bisect(ordered, f"{place}{chr(ord(os.sep) + 1)}")]
 
 
 def _locate(home: Path, base: object, entry: str) -> Path | None:
