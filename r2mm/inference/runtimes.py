@@ -25,6 +25,7 @@ from r2mm.models.normalized import Normalized
 
 # From (N, H, W, C) pixels in 0..255 to a network's outputs.
 Runtime = Callable[[np.ndarray], Any]
+FIXED_SHAPES = 3
 
 
 @contextmanager
@@ -69,13 +70,27 @@ def _import_openvino() -> ModuleType:
         del sys.modules[converter]
 
 
+def _openvino_session(model: bytes, half: bool) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """A graph of one shape runs in three quarters of the time, but is slow to compile: the first few get their own."""
+    core, graphs = _import_openvino().Core(), dict[tuple | None, Any]()
+    hints = {"INFERENCE_PRECISION_HINT": "bf16" if half else "f32", "PERFORMANCE_HINT": "LATENCY"}
+
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        shape = images.shape if images.shape in graphs or len(graphs) < FIXED_SHAPES else None
+        if shape not in graphs:
+            graph = core.read_model(model)
+            if shape:
+                graph.reshape(list(shape))
+            graphs[shape] = core.compile_model(graph, "CPU", hints)
+        return list(graphs[shape](images).values())
+
+    return run
+
+
 def onnx_session(model: bytes, runtime: str, half: bool = False) -> Callable[[np.ndarray], list[np.ndarray]]:
     """A function from float32 NCHW images to the graph's outputs."""
     if runtime == "openvino":
-        core = _import_openvino().Core()
-        hints = {"INFERENCE_PRECISION_HINT": "bf16" if half else "f32", "PERFORMANCE_HINT": "LATENCY"}
-        compiled = core.compile_model(core.read_model(model), "CPU", hints)
-        return lambda images: list(compiled(images).values())
+        return _openvino_session(model, half)
     onnxruntime = import_module("onnxruntime")
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()

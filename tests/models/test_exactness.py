@@ -1,6 +1,7 @@
-"""The exact detectors' promise from pixels to boxes, on generated images, and what `r2mm analyze` says of it."""
+"""The exact detectors' promise from pixels to boxes, on generated images, their export and their analysis."""
 
 import json
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,9 @@ import torch
 import r2mm
 from r2mm.checkpoints.card import ModelCard
 from r2mm.evaluation.analysis.equivariance import fit_norms
-from r2mm.inference.runtimes import runtime_for
-from r2mm.models.detector import build_detector
+from r2mm.inference.export import to_onnx
+from r2mm.inference.runtimes import FIXED_SHAPES, onnx_session, runtime_for
+from r2mm.models.detector import build_detector, sbdet
 from r2mm.structures.affine import map_points, turning_image
 from r2mm.structures.bands import Bands
 from r2mm.structures.inputs import ModelInput
@@ -85,3 +87,15 @@ def test_analyze_measures_any_of_our_heads(config, options, exact, cli):
     assert cli("analyze", config, "--size", 96, "--out", "out", "--cfg-options", *options)[0] == 0
     head = json.loads(Path("out/analysis.json").read_text())["rows"][-2]
     assert head["row"] == "25" and (head["equivariance_error"] < 1e-3) == exact
+
+
+def test_the_small_detector_in_openvino_at_more_shapes_than_get_a_graph_of_their_own():
+    torch.manual_seed(0)
+    network = fit_norms(sbdet("t", 2, exact=True), torch.rand(4, 3, 96, 96))
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        session = onnx_session(to_onnx(network, ModelCard("detect", ["a", "b"], {}, ModelInput(64))), "openvino")
+        for columns in [*range(1, FIXED_SHAPES + 3), 1]:
+            images = torch.rand(1, 3, 64, 32 * columns)
+            found = tuple(map(torch.from_numpy, session(images.numpy())))
+            torch.testing.assert_close(found, network(images), rtol=1e-3, atol=0.02)
