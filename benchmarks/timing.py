@@ -60,7 +60,7 @@ def _take_turn(clock: Clock) -> list[float]:
 def isolated(
     makers: Mapping[str, Callable[[], Work]], rounds: int, warm_up: int = 1, clock: Clock = time.perf_counter
 ) -> dict[str, float]:
-    """The same, with each contender's work made and run in a process of its own, where no other's memory can slow it."""
+    """The same, with each contender's work made and run in a process of its own."""
     context, times = multiprocessing.get_context("forkserver"), {name: list[float]() for name in makers}
     with ExitStack() as stack:
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in makers}

@@ -49,8 +49,8 @@ class TimmBackbone(Part):
             )
         self.name, self.pretrained, self.norm_eval = name, pretrained, norm_eval
         self.in_channels = check_bands(in_channels)
-        self.options = dict(options, features_only=True, out_indices=tuple(out_indices), in_chans=in_channels)
-        self.net: Any = self._create(pretrained=False)
+        self.options: Any = dict(options, features_only=True, out_indices=tuple(out_indices), in_chans=in_channels)
+        self.net = self._create(pretrained=False)
         self.out_channels, self.strides = self.net.feature_info.channels(), tuple(self.net.feature_info.reduction())
         self.gives_nhwc = getattr(self.net, "output_fmt", None) == "NHWC"
         self.statistics = {key: self._for_bands(self.net.pretrained_cfg[key]) for key in ("mean", "std")}
@@ -58,7 +58,7 @@ class TimmBackbone(Part):
     def _for_bands(self, values: Sequence[float]) -> list[float]:
         return [255 * value for value in (values if len(values) == self.in_channels else [sum(values) / len(values)])]
 
-    def _create(self, pretrained: bool) -> nn.Module:
+    def _create(self, pretrained: bool) -> Any:
         import timm
 
         try:
