@@ -134,11 +134,11 @@ def test_boxes_that_reach_out_of_a_narrow_image_read_back(name):
         assert max(value[key] for value in values for key in ("x", "y", "width", "height")) < 100
 
 
-def test_a_world_file_goes_with_its_image_and_a_missing_system_is_named():
+def test_a_world_file_goes_with_its_image_and_a_missing_system_is_named(capsys):
     write_image(IN / "a.png", bars(1))
     (IN / "a.pgw").write_text("2\n0\n0\n-2\n1001\n4999\n")
-    with pytest.warns(UserWarning, match="a.png names no coordinate system"):
-        predict_to_folder(BlobFinder(), IN, OUT, False, ["geojson"])
+    predict_to_folder(BlobFinder(), IN, OUT, False, ["geojson"])
+    assert "a.png names no coordinate system" in capsys.readouterr().err
     (feature,) = json.loads((OUT / "geojson/a.geojson").read_text())["features"]
     expected = BlobFinder().find(bars(1)).corners
     assert_same_corners([feature["geometry"]["coordinates"][0][:4]], expected * (2, -2) + (1000, 5000))

@@ -1,6 +1,6 @@
 """GeoJSON beside each image: in longitude and latitude (RFC 7946), or else in pixels, as QuPath imports it."""
 
-import warnings
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from r2mm.inference.detections import Detections
 from r2mm.inference.sources import Item
 from r2mm.inference.writers.base import LabelWriter, rounded
 from r2mm.inference.writers.files import JsonList
+from r2mm.text import printable
 
 _DEGREE_DIGITS = 9  # a tenth of a millimetre
 
@@ -41,7 +42,8 @@ class GeoJsonWriter(LabelWriter):
         rings, place = _rings(item, found), item.raster.georeference
         if place and not place.crs and not self.has_warned:
             self.has_warned = True
-            warnings.warn(f"{item.name} names no coordinate system, so its GeoJSON is in its map's units", stacklevel=1)
+            note = f"{item.name} names no coordinate system, so its GeoJSON is in its map's units"
+            print(printable(note), file=sys.stderr)
         if not self.current or self.current[0] != item.name:  # the planes of a stack share a file
             whole = replace(item, plane={}, projection=None)
             name = self.free_name(whole.file_name)
