@@ -1,13 +1,18 @@
-"""The CPU time of oriented boxes' geometry, beside upright boxes'. Run: python -m benchmarks.oriented"""
+"""The CPU time of oriented boxes, beside upright boxes'. Run: OMP_NUM_THREADS=1 python -m benchmarks.oriented FOLDER"""
 
+import argparse
 import statistics
 import time
 import timeit
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+import r2mm
+from benchmarks import angles
+from benchmarks.timing import interleaved
 from r2mm.structures.boxes import Boxes, OrientedBoxes, UprightBoxes
 
 # The objects, the candidates for each, and the image's side.
@@ -35,8 +40,7 @@ def nms_milliseconds(boxes: Boxes, scores: np.ndarray, iou: float) -> float:
     return milliseconds(partial(boxes.nms, scores, np.zeros(len(boxes), int), iou))
 
 
-def main() -> None:
-    rng = np.random.default_rng(0)
+def geometry(rng: np.random.Generator) -> None:
     print("| NMS, ms | candidates | IoU 0.1 | IoU 0.3 | IoU 0.5 | IoU 0.7 | upright, IoU 0.7 |\n" + "| --- " * 7 + "|")
     for name, scene in SCENES.items():
         boxes = candidates(*scene, rng)
@@ -53,6 +57,29 @@ def main() -> None:
         "clipped": partial(boxes.clipped, (256, 256, 768, 768)),
     }.items():
         print(f"| {name} | {milliseconds(run):.1f} |")
+
+
+def prediction(folder: Path, epochs: int, rng: np.random.Generator) -> None:
+    """From pixels to boxes after NMS. The models are trained, as their scores decide how much NMS has to do."""
+    detectors = {kind: r2mm.Detector(angles.trained(folder, kind, epochs), scale=1) for kind in ("upright", "oriented")}
+    print("\n| 640 px, objects | found upright | found oriented | upright, ms | oriented, ms | ratio |")
+    print("| --- " * 6 + "|")
+    for count in (0, 15, 100):
+        image = angles.draw(rng.integers(2, size=count), rng.integers(180, size=count), rng, 640).image
+        runs = {kind: partial(detector, image) for kind, detector in detectors.items()}
+        upright, oriented = interleaved(runs, 40, 3, time.process_time).values()
+        found = " | ".join(str(len(run()[0])) for run in runs.values())
+        print(f"| {count} | {found} | {1000 * upright:.1f} | {1000 * oriented:.1f} | {oriented / upright:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help="that of benchmarks.angles; without it, only geometry")
+    parser.add_argument("--epochs", type=int, default=angles.EPOCHS)
+    args = parser.parse_args()
+    geometry(np.random.default_rng(0))
+    if args.folder:
+        prediction(args.folder, args.epochs, np.random.default_rng(1))
 
 
 if __name__ == "__main__":
