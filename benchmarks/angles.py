@@ -15,7 +15,6 @@ from r2mm.structures.boxes import OrientedBoxes
 SHAPES = ("bar", "square")
 PERIODS, TARGETS = (180, 90), (2, 4)  # degrees
 SEAMS, NEAR = (0, 45, 90, 135), 3  # where heads that predict an angle jump
-EPOCHS = 20
 CELL, GRID = 64, 3  # each object has a cell to itself
 
 
@@ -63,10 +62,9 @@ def write_data(folder: Path) -> Path:
 
 
 def trained(folder: Path, boxes: str, epochs: int) -> Path:
-    """The default model's checkpoint, which is trained only once."""
-    if not (run := folder / f"{boxes}_{epochs}").exists():
-        data = write_data(folder / "data")
-        r2mm.train(data=data, work_dir=run, boxes=boxes, cfg_options={"train_cfg.max_epochs": epochs})
+    """The small exact model's checkpoint. A run that is there already is continued."""
+    data, options = write_data(folder / "data"), {"train_cfg.max_epochs": epochs}
+    run = r2mm.train("sbdet_t_exact", data, folder / f"{boxes}_{epochs}", resume=True, boxes=boxes, cfg_options=options)
     return run / "best.pth"
 
 
@@ -107,7 +105,7 @@ def plot(errors: np.ndarray, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the data and the run")
-    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--picture", type=Path, default=Path(__file__).parents[1] / "docs/pictures/angles.png")
     args = parser.parse_args()
     errors, missed = measure(r2mm.Detector(trained(args.folder, "oriented", args.epochs)))

@@ -75,7 +75,7 @@ def prediction(folder: Path, epochs: int, rng: np.random.Generator) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="that of benchmarks.angles; without it, only geometry")
-    parser.add_argument("--epochs", type=int, default=angles.EPOCHS)
+    parser.add_argument("--epochs", type=int, default=4)
     args = parser.parse_args()
     geometry(np.random.default_rng(0))
     if args.folder:
