@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from r2mm.errors import UserError
 from r2mm.layers.fields import PLAIN
