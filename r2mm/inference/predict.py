@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from r2mm.data.images import Raster, open_image
+from r2mm.data.results import COUNTS, PICTURES, REPORT
 from r2mm.errors import UserError
 from r2mm.folders import new_folder
 from r2mm.inference.detections import Detections
@@ -23,8 +24,8 @@ from r2mm.inference.predictors import Predictor
 from r2mm.inference.sources import Failure, Item, Stills
 from r2mm.inference.videos import VIDEO_SUFFIXES, Video, VideoFile
 from r2mm.inference.writers import FORMATS
-from r2mm.inference.writers.pictures import PICTURES, Pictures
-from r2mm.inference.writers.tables import COUNTS, REPORT, Tables
+from r2mm.inference.writers.pictures import Pictures
+from r2mm.inference.writers.tables import Tables
 from r2mm.text import printable
 
 _MOST_NAMED = 20  # of one kind of file that is not read
@@ -120,7 +121,7 @@ def _open_inputs(source: Path, projection: str | None) -> Stills | Video:
         return Video(source)
     if not source.is_dir():
         open_image(source)
-    stills = Stills(source, projection, REPORT, (PICTURES, *FORMATS))
+    stills = Stills(source, projection)
     _name_unread(stills.unread)
     if not stills.length:
         raise UserError(f"{source} holds no images to predict on")

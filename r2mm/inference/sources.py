@@ -1,11 +1,11 @@
 """What ``r2mm predict`` finds in a file or a folder: one item for each image, plane of a stack, or frame."""
 
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from r2mm.data.images import Raster, is_image, list_files, open_image
+from r2mm.data.results import without_results
 from r2mm.errors import UserError
 
 # Labels, notes and sidecars. Any other file that we leave out may hold pictures, so it is named.
@@ -54,18 +54,13 @@ class Stills:
 
     Args:
         projection: How a stack becomes one image. By default each plane is one.
-        report: The file that marks a folder of earlier results.
-        written: The folders beside such a file, whose images are no inputs.
     """
 
-    def __init__(self, source: Path, projection: str | None, report: str, written: Collection[str]) -> None:
+    def __init__(self, source: Path, projection: str | None) -> None:
         self.projection, self.unread = projection, []
         self.root, self.paths = source.parent, [str(source)]
         if source.is_dir():
-            files = list(list_files(source))
-            earlier = [path.removesuffix(report) for path in files if path.endswith(os.sep + report)]
-            results = tuple(folder + name + os.sep for folder in earlier for name in written)
-            files = [path for path in files if not path.startswith(results)]
+            files = without_results(list(list_files(source)))
             self.root, self.paths = source, list(filter(is_image, files))
             self.unread = [Path(path) for path in files if not (is_image(path) or path.lower().endswith(_NOT_PICTURES))]
         self.length = len(self.paths)

@@ -146,6 +146,15 @@ def test_a_world_file_goes_with_its_image_and_a_missing_system_is_named(capsys):
     assert_same_corners(sample.corners, expected)
 
 
+def test_results_inside_a_data_set_are_not_read_as_its_labels():
+    write_image(IN / "images/a.png", bars(4))
+    (IN / "labels").mkdir()
+    (IN / "labels/a.txt").write_text("0 0.5 0.5 0.25 0.25\n")
+    predict_to_folder(BlobFinder(), IN / "images", IN / "predictions", True, list(FORMATS))
+    ((sample,),) = filter(None, read_dataset(IN).splits.values())
+    assert sample.boxes.tolist() == [[60, 45, 100, 75]]
+
+
 def test_geojson_of_a_plain_image_is_in_pixels_for_qupath():
     found = predict_bars("geojson", "oriented")
     features = json.loads((OUT / "geojson/a.geojson").read_text())["features"]

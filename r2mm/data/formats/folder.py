@@ -9,6 +9,7 @@ from pathlib import Path
 from r2mm.data.formats.files import name_of, parent_of, stem_of
 from r2mm.data.formats.finding import ImageFinder
 from r2mm.data.images import is_image, list_files
+from r2mm.data.results import without_results
 from r2mm.data.samples import first_few, relative_path
 from r2mm.data.splits import split_named
 
@@ -31,7 +32,8 @@ class Folder:
         self.add(self.root)
 
     def add(self, directory: Path) -> None:
-        for path in list_files(directory):
+        own = without_results(paths := list(list_files(directory)))
+        for path in own or paths:  # a folder of nothing but results was meant
             if not is_image(path):
                 self.files[path] = None
             elif _MASK_FOLDERS[0] not in path and _MASK_FOLDERS[1] not in path:

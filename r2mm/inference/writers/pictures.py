@@ -18,7 +18,6 @@ from r2mm.inference.writers.files import write_jpeg
 from r2mm.machine import cores
 from r2mm.structures.affine import scaling
 
-PICTURES = "drawn"
 _MAX_SIDE = 65_000  # JPEG's
 _MAX_VALUES = 150_000_000  # pixels times bands; a larger scene's picture has the side below
 _SCENE_SIDE = 4096

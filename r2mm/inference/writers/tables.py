@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from r2mm.data.results import COUNTS, REPORT
 from r2mm.errors import UserError
 from r2mm.inference.classifier import Classification
 from r2mm.inference.detections import Detections
@@ -15,8 +16,6 @@ from r2mm.inference.sources import Failure, Item
 from r2mm.inference.writers.base import rounded
 from r2mm.inference.writers.files import GrowingFile, JsonList
 from r2mm.text import spreadsheet_text
-
-REPORT, COUNTS = "predictions.json", "counts.csv"
 
 
 def _csv_line(cells: Iterable[object]) -> str:
