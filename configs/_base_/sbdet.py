@@ -7,7 +7,8 @@ model = dict(
     backbone=dict(type="R2Net", size="n", equivariance="relaxed", centered=False, sigma=0.1, group_order=4),
     neck=dict(type="SBDetNeck"),
     bbox_head=dict(type="SBDetHead", num_classes=80),  # training takes the classes from the data
-    test_cfg=dict(score_thr=0.001, nms=dict(type="nms", iou_threshold=0.7), max_per_img=300),
+    # nms.iou_threshold is 0.7 for upright boxes and 0.5 for oriented ones, unless it is set.
+    test_cfg=dict(score_thr=0.001, nms=dict(type="nms"), max_per_img=300),
 )
 
 input_size = 640  # applies to every pipeline

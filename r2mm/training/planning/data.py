@@ -21,6 +21,7 @@ from r2mm.openmmlab.configs import (
     task_of,
 )
 from r2mm.structures.bands import Bands
+from r2mm.structures.boxes import BOX_TYPES
 from r2mm.training.planning.facts import Say, Survey, our_head
 
 
@@ -65,6 +66,8 @@ def fit_model(cfg: Config, classes: int, bands: Bands, box_type: str, weights: S
         cfg.model.backbone["in_channels"] = bands.channels
     if head := our_head(cfg.model):
         cfg.model.bbox_head["type"] = for_box_type(head.__name__, box_type)
+        if "nms" in (cfg.model.get("test_cfg") or {}):  # a small turn takes much from a thin box's overlap
+            cfg.model.test_cfg.nms.setdefault("iou_threshold", 0.5 if BOX_TYPES[box_type].TURNS_FREELY else 0.7)
         # The class towers are wider for more classes, so they need the checkpoint's width to load.
         if (scale := (weights or {}).get("bbox_head.class_towers.0.0.norm.bn.weight")) is not None:
             cfg.model.bbox_head.setdefault("class_width", len(scale))

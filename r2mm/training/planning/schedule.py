@@ -73,7 +73,7 @@ def _wanted_steps(cfg: Config, train: Sequence[Sample], machine: Machine) -> flo
         return GPU_STEPS if machine.is_gpu else CPU_STEPS
     images = max(len(train), min(sum(map(len, train)) / 15, _seen_pixels(cfg, train) / cfg.input_size**2 / 4))
     for_the_data = np.clip((images / CROP_IMAGES) ** 0.4, 0.4, 2)
-    for_the_angle = 1.5 if train[0].shapes.TURNS_FREELY else 1
+    for_the_angle = 1.75 if train[0].shapes.TURNS_FREELY else 1
     return CROP_STEPS * for_the_data * for_the_angle * min(CROP_SIZE / cfg.input_size, 1)
 
 
