@@ -14,7 +14,7 @@ def _card_from_1(old: dict[str, Any]) -> dict[str, Any]:
     described |= {key: old[key] for key in ("short_side", "crop") if key in old}
     if old.get("tile_scale"):
         described |= dict(scale=old["tile_scale"], tile=old["input_size"], overlap=old["tile_overlap"])
-    kept = {key: old[key] for key in ("task", "classes", "model", "exact", "held_out") if key in old}
+    kept: dict[str, Any] = {key: old[key] for key in ("task", "classes", "model", "exact", "held_out") if key in old}
     return {**kept, "input": described}
 
 

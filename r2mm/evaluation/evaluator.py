@@ -18,7 +18,7 @@ from r2mm.inference.classifier import Classifier
 from r2mm.inference.detections import Detections
 from r2mm.inference.detector import Detector
 from r2mm.inference.predictors import Predictor, Source, raising
-from r2mm.inference.selection import Counting, Ranking
+from r2mm.inference.selection import Counting, Ranking, Selection
 from r2mm.models.heads.boxes import nms_settings
 from r2mm.structures.affine import turning_image
 from r2mm.structures.bands import Bands
@@ -75,13 +75,16 @@ def evaluate_detector(
     ranking = Ranking(min_score, iou if detector.has_candidates else 1, detections_to_keep(samples, limit))
     classes, paths = len(detector.classes), [sample.path for sample in samples]
     thresholds = Thresholds((LOWEST_SCORE,) * classes, HIGHEST_IOU) if fit else detector.thresholds
-    ways = [ranking, Counting(thresholds, detections_to_keep(samples, 300) if fit else None)]
+    # A network that does its own NMS must be asked for the same boxes, whether or not thresholds are fitted.
+    most = detections_to_keep(samples, 300) if fit or not detector.has_candidates else None
+    ways: list[Selection] = [ranking, Counting(thresholds, most)]
     both = _predict(detector, partial(detector.select, ways=ways), paths, 0)
     upright, counted = [pair[0] for pair in both], [pair[1] for pair in both]
     if fit:
         thresholds = fit_thresholds(samples, counted, classes)
         counted = [thresholds.apply(candidates) for candidates in counted]
-    metrics = detection_scores(samples, upright, detector.classes, layout) | {"detections_kept": ranking.limit}
+    metrics = detection_scores(samples, upright, detector.classes, layout)
+    metrics["detections_kept"] = ranking.limit
 
     for degrees in ANGLES if rotations else ():
         results = _predict(detector, partial(detector.select, ways=[ranking]), paths, degrees) if degrees else both

@@ -2,7 +2,10 @@
 
 import contextlib
 import io
+import itertools
+import math
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -62,7 +65,7 @@ class TopKMetric(GatheredMetric):
 
 
 def _as_coco(samples: Sequence[Sample], categories: dict[Any, str]) -> Any:
-    images, annotations, ids = [], [], list(categories)  # type: ignore[var-annotated]
+    images, ids, annotations = [], list(categories), list[dict]()
     for image_id, sample in zip(image_ids(samples), samples, strict=True):
         images.append(dict(id=image_id, file_name=sample.path, width=sample.width, height=sample.height))
         for index, (left, top, right, bottom) in enumerate(sample.boxes.tolist()):
@@ -81,19 +84,49 @@ def _as_coco(samples: Sequence[Sample], categories: dict[Any, str]) -> Any:
     return coco
 
 
+def _category_ids(data: LabelledImages, named: dict[str, Any]) -> list:
+    """Each class's own, and an unused one for a class that the files lack."""
+    own = [named.get(name) for name in data.classes]
+    known = [number for number in own if number is not None]
+    if len(set(known)) < len(known) or len(set(map(type, known))) > 1:
+        own, known = [None] * len(own), []
+    if known and isinstance(known[0], str):
+        return [f"no id {index}" if number is None else number for index, number in enumerate(own)]
+    unused = itertools.count(max(known, default=0) + 1)
+    return [next(unused) if number is None else number for number in own]
+
+
+def _number_classes(metric: Any, ids: list) -> None:
+    """COCO's evaluator sorts the ids, and the class table takes them to be so. So the labels are put in that order."""
+    metric.cat_ids, write = sorted(ids), metric.results2json
+    ranks = np.array([metric.cat_ids.index(number) for number in ids])
+    metric.results2json = lambda results, prefix: write([{**r, "labels": ranks[r["labels"]]} for r in results], prefix)
+
+
 def give_labels(evaluator: Evaluator, data: LabelledImages, samples: Sequence[Sample]) -> None:
     """A ``CocoMetric`` with no ``ann_file`` gets the folder's labels, under the files' own image and category ids."""
+    metric: Any
     for metric in evaluator.metrics:
         if not isinstance(metric, GatheredMetric) and data.box_type != "upright":
             raise UserError(f"{type(metric).__name__} cannot score {data.box_type} boxes; DetectionMetric does")
-        if getattr(metric, "_coco_api", True) is None:
-            ids = [data.category_ids.get(name) for name in data.classes]
-            ids = ids if None not in ids and len(set(ids)) == len(ids) else list(range(1, len(ids) + 1))
-            metric._coco_api, metric.cat_ids = _as_coco(samples, dict(zip(ids, data.classes, strict=True))), ids
-            if metric.classwise and ids != sorted(ids):  # type: ignore[type-var]
-                raise UserError(
-                    "CocoMetric's class table needs the classes in the order of their ids; see AP_per_class"
-                )
+        if not hasattr(metric, "_coco_api"):
+            continue
+        if not (coco := metric._coco_api):
+            ids = _category_ids(data, data.category_ids)
+            metric._coco_api = _as_coco(samples, dict(zip(ids, data.classes, strict=True)))
+        else:
+            ids = _category_ids(data, {category["name"]: number for number, category in coco.cats.items()})
+            for number, name in zip(ids, data.classes, strict=True):
+                coco.cats.setdefault(number, dict(id=number, name=name))
+            for number, sample in zip(image_ids(samples), samples, strict=True):
+                if _stem(coco.imgs.get(number, {}).get("file_name", "")) != _stem(sample.path):
+                    raise UserError(f"CocoMetric's ann_file does not describe {sample.path}: leave ann_file out")
+        metric.img_ids = image_ids(samples)
+        _number_classes(metric, ids)
+
+
+def _stem(path: str) -> str:
+    return PureWindowsPath(path).stem  # which takes either slash
 
 
 def as_data_samples(samples: Sequence[Sample], found: Sequence[Detections]) -> list[DetDataSample]:
@@ -119,4 +152,5 @@ def further_scores(evaluator: Evaluator, outputs: list[DetDataSample], images: i
         return {}
     others = Evaluator(metrics)
     others.process(outputs)
-    return others.evaluate(images)
+    scores = others.evaluate(images)
+    return {key: value for key, value in scores.items() if not (isinstance(value, float) and math.isnan(value))}

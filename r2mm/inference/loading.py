@@ -36,10 +36,10 @@ def import_user_modules(modules: str | Sequence[str]) -> None:
             raise UserError(f"cannot import {module}: {error}") from None
 
 
-def _without_loading(config: Any) -> Any:
+def without_loading(config: Any) -> Any:
     if isinstance(config, Mapping):
-        return {key: _without_loading(value) for key, value in config.items() if not str(key).startswith(_LOADING_KEYS)}
-    return type(config)(map(_without_loading, config)) if isinstance(config, list | tuple) else config
+        return {key: without_loading(value) for key, value in config.items() if not str(key).startswith(_LOADING_KEYS)}
+    return type(config)(map(without_loading, config)) if isinstance(config, list | tuple) else config
 
 
 def _build_any_part(config: Mapping, source: object, trusted: bool, whole: bool = False) -> nn.Module:
@@ -69,7 +69,7 @@ def build_network(card: ModelCard, source: object, trusted: bool = False) -> nn.
 
     A card is ``trusted`` if it was made from a config, which is a program that the user chose to run.
     """
-    config = _without_loading(card.model)
+    config = without_loading(card.model)
     try:
         if not trusted:
             json.dumps(config)  # only numbers and text

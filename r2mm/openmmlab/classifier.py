@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmengine.model import BaseModel
+from timm.data import Mixup
 from torch import Tensor
 
 from r2mm.errors import UserError
@@ -34,19 +35,6 @@ def jitter(
             images = images.mean(axes, keepdim=True).lerp(images, 1 + colour * amount.view(-1, 1, 1, 1))
         images = (images * (1 + colour * light.view(-1, 1, 1, 1))).clamp(0, 1)
     return images
-
-
-def mix(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Mixup or cutmix, with equal chance, of each image with its neighbour in the batch."""
-    share, cut, x, y = torch.rand(4).tolist()
-    others = images.roll(1, 0)
-    if cut < 0.5:
-        return images.lerp(others, share), targets.lerp(targets.roll(1, 0), share)
-    height, width = (round(side * math.sqrt(share)) for side in images.shape[2:])
-    top, left = round(y * (images.shape[2] - height)), round(x * (images.shape[3] - width))
-    images = images.clone()
-    images[..., top : top + height, left : left + width] = others[..., top : top + height, left : left + width]
-    return images, targets.lerp(targets.roll(1, 0), height * width / images[0, 0].numel())
 
 
 @MODELS.register_module()
@@ -77,8 +65,9 @@ class TimmClassifier(BaseModel):
         except (RuntimeError, TypeError) as error:
             raise UserError(f"timm cannot build {name!r} with the options {options}: {error}") from None
         self.network = Normalized(net, options.get("in_chans", 3))
-        self.num_classes, self.augment = num_classes, dict(augment or {})
-        self.mixing, self.label_smoothing = mixing, label_smoothing
+        self.augment = dict(augment or {})
+        self.mixup = Mixup(1.0, 1.0, prob=mixing, label_smoothing=0.0, num_classes=num_classes) if mixing else None
+        self.label_smoothing = label_smoothing
         self.replay: GraphReplay | None = None
 
     def use_cuda_graphs(self) -> None:
@@ -95,8 +84,13 @@ class TimmClassifier(BaseModel):
             return logits if mode == "tensor" else list(logits.argsort(1, descending=True)[:, :5].cpu().numpy())
         with torch.autocast(images.device.type, enabled=False):
             images = jitter(images, **self.augment)
-        targets = (labels[:, None] == torch.arange(self.num_classes, device=labels.device)).float()
-        if torch.rand(()) < self.mixing:
-            images, targets = mix(images, targets)
+        targets = labels
+        if self.mixup:
+            even = len(labels) // 2 * 2  # it takes no odd batch, so the last image may go unmixed
+            mixed, shares = self.mixup(images[:even], labels[:even])
+            images, targets = (
+                torch.cat([mixed, images[even:]]),
+                torch.cat([shares, F.one_hot(labels[even:], shares.shape[1])]),
+            )
         logits = (self.replay or self.network)(images).float()
         return {"loss": F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)}

@@ -1,7 +1,7 @@
 """Find, read, walk and write configs."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ from r2mm.text import table
 _PACKAGE = Path(__file__).parents[1]
 PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 AUTO = "auto"
-# What the runner or the plan reads, even where a config leaves it out.
-_OPTIONAL = {"work_dir", "load_from", "resume", "randomness", "log_level", "custom_hooks", "custom_imports", "sync_bn"}
-_OPTIONAL |= {"find_unused_parameters", "compile", "auto_scale_lr", "model_wrapper_cfg", "default_hooks"}
-_OPTIONAL |= {"global_batch", "tiling", "boxes", "bands"}
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+# What the runner or the plan reads. Any other name at a config's top is only a variable of that file.
+_SETTINGS = {*LOADERS, "model", "train_cfg", "val_cfg", "test_cfg", "val_evaluator", "test_evaluator", "optim_wrapper"}
+_SETTINGS |= {"param_scheduler", "auto_scale_lr", "default_hooks", "custom_hooks", "custom_imports", "default_scope"}
+_SETTINGS |= {"work_dir", "load_from", "resume", "randomness", "env_cfg", "experiment_name", "visualizer", "compile"}
+_SETTINGS |= {"log_level", "log_processor", "sync_bn", "find_unused_parameters", "model_wrapper_cfg"}
+_SETTINGS |= {"activation_checkpointing", "efficient_conv_bn_eval"}
+_SETTINGS |= {"input_size", "global_batch", "tiling", "boxes", "bands", "cuda_graphs"}
 FOLDER_TYPES = ("DetectionFolder", "ClassificationFolder")
 _find_base = Config._get_cfg_path
-LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
 def packaged_configs() -> dict[str, Path]:
@@ -43,7 +46,8 @@ def _base_or_packaged(name: str, child: str) -> tuple[str, str | None]:
     """``_base_ = "configs/..."`` names a packaged config wherever the user has no such file."""
     path, scope = _find_base(name, child)
     packaged = PACKAGED / name.removeprefix("configs/")
-    return str(packaged if name.startswith("configs/") and not Path(path).is_file() else path), scope
+    is_packaged = name.startswith("configs/") and packaged.is_file() and not Path(path).is_file()
+    return str(packaged if is_packaged else path), scope
 
 
 def merge_options(cfg: Config, options: Mapping[str, Any]) -> None:
@@ -55,6 +59,24 @@ def merge_options(cfg: Config, options: Mapping[str, Any]) -> None:
         cfg.merge_from_dict({key: value})
 
 
+def refuse_unread(cfg: Config, name: object, options: Mapping[str, Any]) -> None:
+    for option in options:
+        if (key := option.partition(".")[0]) in _SETTINGS:
+            continue
+        inside = [
+            path for path in dotted(cfg.to_dict()) if path.endswith(f".{key}") and path.split(".")[0] in _SETTINGS
+        ]
+        close = sorted(inside, key=len) or difflib.get_close_matches(option, sorted(_SETTINGS), 1)
+        cause = (
+            f"uses {key} only as a variable, so setting it does nothing" if key in cfg else f"has no setting {option}"
+        )
+        raise UserError(f"{name} {cause}" + (f"; did you mean {close[0]}?" if close else ""))
+    if cfg.get("runner_type", "Runner") != "Runner":
+        raise UserError("r2mm has a runner of its own, and cannot obey runner_type: use mmdet's tools")
+    if cfg.get("data_preprocessor") not in (None, cfg.model.get("data_preprocessor")) and of_type(cfg.model, "SBDet"):
+        raise UserError(f"{name} has a data_preprocessor that its model does not use: set model.data_preprocessor")
+
+
 def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> Config:
     path = find_config(name)
     if path.suffix != ".py":
@@ -62,17 +84,14 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
     try:
         with replaced(Config, "_get_cfg_path", staticmethod(_base_or_packaged)):
             cfg = Config.fromfile(str(path), format_python_code=False)
-        unknown = [key for key in options or {} if key.partition(".")[0] not in {*cfg, *_OPTIONAL}]
+        if "model" not in cfg:
+            raise UserError(f"{name} is not a whole config: it has no model")
+        refuse_unread(cfg, name, options or {})
         merge_options(cfg, options or {})
+    except UserError:
+        raise
     except Exception as error:  # a config is a program
         raise UserError(f"cannot read the config {name}: {type(error).__name__}: {error}") from None
-    if "model" not in cfg:
-        raise UserError(f"{name} is not a whole config: it has no model")
-    if unknown:
-        settings = [key for key in cfg if key not in unknown]
-        inside = [f"{key}.{unknown[0]}" for key in settings if isinstance(cfg[key], Mapping) and unknown[0] in cfg[key]]
-        close = inside or difflib.get_close_matches(unknown[0], settings, 1)
-        raise UserError(f"{name} has no setting {unknown[0]}" + (f"; did you mean {close[0]}?" if close else ""))
     size = cfg.get("input_size", AUTO)
     if size != AUTO and (not isinstance(size, int) or size < 1):
         raise UserError(f"input_size must be a number of pixels, not {size!r}")
@@ -87,6 +106,16 @@ def config_text(cfg: Config) -> str:
     settings = {key: value for key, value in cfg.to_dict().items() if key != "tiling" or value}
     # It would also substitute whatever a class name or a path has between double braces.
     return Config(settings).pretty_text.replace("{{", "{\\x7b")
+
+
+def dotted(settings: Mapping, skipping: Collection[str] = ()) -> dict[str, Any]:
+    """The values of nested dicts, by names such as ``--cfg-options`` takes."""
+    flat = {}
+    for key, value in settings.items():
+        if key not in skipping:
+            is_nested = isinstance(value, Mapping)
+            flat |= {f"{key}.{k}": v for k, v in dotted(value, skipping).items()} if is_nested else {str(key): value}
+    return flat
 
 
 def dicts_in(value: Any) -> Iterator[Any]:

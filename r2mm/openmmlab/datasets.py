@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,35 @@ from r2mm.machine import cores
 from r2mm.openmmlab.sampler import Draw
 from r2mm.openmmlab.transforms import bands_from
 
+_LOADING = ("LoadImageFromFile", "LoadImage")
 READINGS: dict[tuple, Any] = {}  # a run's loaders share one; the next run clears them
+
+
+def remember(root: str | Path, data: Any) -> None:
+    """The data sets of this run take ``data`` as what the folder holds."""
+    key = ("detect", data.box_type) if isinstance(data, LabelledImages) else ("classify", None)
+    READINGS[(str(root), *key)] = data
 
 
 def training_data(root: str, task: str | None = None, boxes: str | None = None) -> Any:
     """The data with a validation split. Without a ``task`` or a kind of ``boxes``, the labels decide."""
     if (root, task, boxes) not in READINGS:
         found = read_classified(root) if task == "classify" else (read_dataset if task else read_any)(root, boxes)
-        data, kind = found.for_training(), found.box_type if isinstance(found, LabelledImages) else None
-        for tasks in (task, "detect" if kind else "classify"):
-            READINGS[root, tasks, boxes] = READINGS[root, tasks, kind] = data
+        remember(root, data := found.for_training())
+        READINGS[root, "detect" if isinstance(data, LabelledImages) else "classify", boxes] = data
+        return data
     return READINGS[root, task, boxes]
+
+
+def subset(data: Any, split: Any, indices: int | Sequence[int] | None) -> Any:
+    """As mmengine takes a data set's ``indices``: so many from the start or the end, or those listed."""
+    if indices is None:
+        return split
+    rows = range(len(split))
+    chosen = (rows[:indices] if indices >= 0 else rows[indices:]) if isinstance(indices, int) else indices
+    if not len(chosen) or not all(-len(split) <= row < len(split) for row in chosen):
+        raise UserError(f"a data set's indices cannot be {indices}: it has {len(split)} images")
+    return data.take(split, list(chosen))
 
 
 def folder_data(root: str, task: str, boxes: str | None, classes: Sequence[str] | None) -> Any:
@@ -67,8 +86,12 @@ class DetectionFolder(BaseDataset):
     ) -> None:
         self.split, self.bands, self.boxes, self.tiling = split, bands_from(bands, intensity), boxes, tiling
         load = dict(type="LoadImage", bands=bands, intensity=intensity)
+        if unread := [key for key in ("ann_file", "data_prefix", "filter_cfg") if kwargs.get(key)]:
+            raise UserError(f"DetectionFolder takes all that data_root holds, and cannot obey {unread[0]}")
+        if any(step["type"] == "FastMosaic" for step in pipeline[1:]):
+            raise UserError("FastMosaic reads its own images, so no step of a pipeline can come before it")
         steps = [step for index, step in enumerate(pipeline) if step["type"] != "LoadImage" or not index]
-        steps = [{**step, **load} if str(step["type"]).endswith("LoadImageFromFile") else step for step in steps]
+        steps = [{**step, **load} if str(step["type"]).endswith(_LOADING) else step for step in steps]
         super().__init__(pipeline=steps, serialize_data=False, **kwargs)
 
     def load_data_list(self) -> list[Sample]:
@@ -128,7 +151,7 @@ class ClassificationFolder(torch.utils.data.Dataset):
 
     Args:
         turned: Turn each image once, by a seeded multiple of 90°, as in Rotated MNIST.
-        indices: Use only this many images.
+        indices: Use only this many images, or these.
     """
 
     def __init__(
@@ -141,12 +164,12 @@ class ClassificationFolder(torch.utils.data.Dataset):
         bands: Mapping | None = None,
         intensity: Sequence | None = None,
         metainfo: Mapping | None = None,
-        indices: int | None = None,
+        indices: int | Sequence[int] | None = None,
     ) -> None:
         self.data = folder_data(data_root, "classify", None, (metainfo or {}).get("classes"))
-        chosen, self.metainfo = self.data.split(split), {"classes": self.data.classes}
+        chosen, self.metainfo = subset(self.data, self.data.split(split), indices), {"classes": self.data.classes}
         self.size, self.bands = size, bands_from(bands or dict(count=channels, channels=channels), intensity)
-        self.images, self.labels = chosen.images[:indices], chosen.labels[:indices]
+        self.images, self.labels = chosen.images, chosen.labels
         self.turns = np.random.default_rng(0).integers(4 if turned else 1, size=len(self))
         self.cache = None
         if "train" in split and len(self) * size**2 * channels * (4 if intensity else 1) <= CACHE_BYTES:

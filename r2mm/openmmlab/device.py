@@ -25,6 +25,8 @@ def use_device(device: torch.device, launcher: str, dist_cfg: Mapping | None = N
             raise UserError("--launcher mpi needs Open MPI's mpirun")
         os.environ |= {ours: os.environ.get(f"OMPI_COMM_WORLD_{theirs}", "1") for ours, theirs in _FROM_MPI.items()}
         os.environ.setdefault("MASTER_PORT", "29500")
+        if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
+            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     if "RANK" not in os.environ and (launcher == "pytorch" or device.type != "cuda"):
         raise UserError(
             f"--launcher {launcher} on {device.type} needs torchrun: use tools/dist_train.sh or dist_test.sh"

@@ -40,7 +40,7 @@ class FastMosaic:
         translate: The largest shift of a whole image, as a share of ``size``.
         degrees: The largest turn. By default any for oriented boxes, and none for upright ones.
         mosaic: How often four images are used, and not one.
-        mixup: How often two mosaics are blended.
+        mixup: How often two results are blended.
         close_last: Epochs at the end with neither.
     """
 
@@ -118,7 +118,8 @@ class FastMosaic:
         return canvas, joined(parts)
 
     def __call__(self, results: dict) -> dict:
-        four = results.get("epochs_left", np.inf) > self.close_last and np.random.rand() < self.mosaic
+        is_open = results.get("epochs_left", np.inf) > self.close_last
+        four = is_open and np.random.rand() < self.mosaic
 
         def others(count: int) -> list[int]:
             return [self._other_image(results.get("seed")) for _ in range(count)]
@@ -127,8 +128,8 @@ class FastMosaic:
             image, objects = self._scene((others(1) if self.crops else [results["sample_idx"]]) + others(3 * four))
             if len(objects) or (image != GREY).any():  # else all of it is no-data
                 break
-        if four and np.random.rand() < self.mixup:
-            (other, more), share = self._scene(others(4)), np.random.beta(32, 32)
+        if is_open and self.mixup and np.random.rand() < self.mixup:
+            (other, more), share = self._scene(others(1 + 3 * four)), np.random.beta(32, 32)
             image = cv2.addWeighted(image, share, other, 1 - share, 0).reshape(image.shape)
             objects = joined([objects, more])
         targets = dict(gt_bboxes=as_mmdet(objects.shapes), gt_bboxes_labels=objects.labels)

@@ -50,11 +50,6 @@ class AutocastOptimWrapper(OptimWrapper):
         self.device_type = self.trained[0].device.type
         self.scaler = torch.amp.GradScaler(self.device_type, enabled=dtype == "float16")
 
-    def start_epoch(self, steps: int) -> None:
-        """Finish accumulating with the epoch, so that its checkpoint leaves no gradient behind."""
-        self._inner_count, self._max_counts = 0, steps
-        self._remainder_counts = steps % self._accumulative_counts
-
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
         autocast = torch.autocast(self.device_type, self.dtype, enabled=self.dtype != torch.float32)

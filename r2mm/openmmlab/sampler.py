@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from mmdet.registry import DATA_SAMPLERS
-from mmengine.dataset import DefaultSampler
+from mmengine.dataset import DefaultSampler, InfiniteSampler
 
 
 class Draw(int):
@@ -15,6 +15,13 @@ class Draw(int):
 
     seed: tuple[int, ...]
     epochs_left: float  # this one included
+
+    @classmethod
+    def of(cls, index: int, sampler: Any, epoch: int, position: int) -> "Draw":
+        draw = cls(index)
+        draw.seed = (sampler.seed, epoch, position * sampler.world_size + sampler.rank)
+        draw.epochs_left = sampler.max_epochs - epoch
+        return draw
 
     def seed_transforms(self) -> None:
         np.random.seed(self.seed)
@@ -26,11 +33,16 @@ class SeededSampler(DefaultSampler):
     max_epochs = float("inf")  # the runner sets it
 
     def __iter__(self) -> Iterator[Draw]:
+        return (Draw.of(index, self, self.epoch, position) for position, index in enumerate(super().__iter__()))
+
+
+@DATA_SAMPLERS.register_module()
+class SeededInfiniteSampler(InfiniteSampler):
+    max_epochs = float("inf")
+
+    def __iter__(self) -> Iterator[Draw]:
         for position, index in enumerate(super().__iter__()):
-            draw = Draw(index)
-            draw.seed = (self.seed, self.epoch, position * self.world_size + self.rank)
-            draw.epochs_left = self.max_epochs - self.epoch
-            yield draw
+            yield Draw.of(index, self, position * self.world_size // self.size, position)
 
 
 def _seeded_items(dataset: Any, draws: Sequence[int]) -> list:

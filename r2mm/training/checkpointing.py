@@ -1,5 +1,6 @@
 """When a run saves, and what is done first so that what it saves is right."""
 
+import bisect
 import math
 from collections import deque
 from pathlib import Path
@@ -19,15 +20,20 @@ SETTLED = 500  # steps, after which a norm's running statistics have forgotten t
 IMAGES_TO_VALIDATE, IMAGES_TO_SAVE = 96, 24
 
 
-def validates_after(runner: Any, epochs: int, steps: int) -> bool:
+def _validates_after(runner: Any, done: int) -> bool:
+    """``done`` counts what the loop does: epochs, or else steps."""
     loop = runner.train_loop
-    done, total = (epochs, loop.max_epochs) if hasattr(loop, "run_epoch") else (steps, loop.max_iters)
-    return bool(runner.val_loop) and done >= loop.val_begin and (done % loop.val_interval == 0 or done >= total)
+    interval = loop.dynamic_intervals[bisect.bisect(loop.dynamic_milestones, done + 1) - 1]
+    return bool(runner.val_loop) and done >= loop.val_begin and (done % interval == 0 or done >= _total(runner))
+
+
+def _total(runner: Any) -> int:
+    return runner.max_epochs if hasattr(runner.train_loop, "run_epoch") else runner.max_iters
 
 
 @HOOKS.register_module()
 class LastAndBestHook(Hook):
-    """Write ``last.pth`` every ``interval`` epochs or steps, and ``best.pth`` by a validation score.
+    """Write ``last.pth`` every ``interval`` epochs or steps and at each validation, and ``best.pth`` by a score.
 
     Args:
         save_best: That score's name. By default the first.
@@ -51,44 +57,44 @@ class LastAndBestHook(Hook):
         self.key = None if save_best == "auto" else save_best
         self.sign = -1 if rule == "less" or (not rule and "loss" in str(save_best)) else 1
         self.best: dict[str, Any] = {}  # best.pth's meta
-        self.saved_after: int | None = None
 
-    def saves_after(self, runner: Any, epochs: int | None, steps: int) -> bool:
-        """``epochs`` is ``None`` within one."""
-        done = epochs if self.by_epoch else steps
-        return done is not None and ((self.interval > 0 and done % self.interval == 0) or steps >= runner.max_iters)
+    def is_due(self, runner: Any, done: int) -> bool:
+        return (self.interval > 0 and done % self.interval == 0) or done >= _total(runner)
 
     def before_train(self, runner: Any) -> None:
-        if (Path(runner.work_dir) / BEST).is_file():
-            self.best = read_checkpoint(Path(runner.work_dir) / BEST).get("meta", {})
-        if runner.iter:
-            self.saved_after = runner.iter
-            if validates_after(runner, runner.epoch, runner.iter):  # it may have stopped in that validation
-                runner.val_loop.run()
-        elif runner.val_loop and getattr(runner, "starts_skilled", False):
+        folder = Path(runner.work_dir)
+        if not runner._resume and (folder / LAST).exists():  # mmdet's own train.py does not look
+            raise UserError(f"{folder} holds an earlier run: choose another --work-dir")
+        if (folder / BEST).is_file():
+            self.best = read_checkpoint(folder / BEST).get("meta", {})
+        if runner.iter:  # it may have stopped in a validation
+            validates = _validates_after(runner, runner.epoch if self.by_epoch else runner.iter)
+        elif validates := runner.val_loop and getattr(runner, "starts_skilled", False):
             self._save(runner, LAST, 0, 0)
+        if validates:
             runner.val_loop.run()
 
     def after_train_epoch(self, runner: Any) -> None:
-        if self.by_epoch and self.saves_after(runner, runner.epoch + 1, runner.iter):
-            self._save_last(runner, runner.epoch + 1, runner.iter)
+        if self.by_epoch:
+            self._save_if_needed(runner, runner.epoch + 1, runner.iter)
 
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
-        if self.saves_after(runner, None, runner.iter + 1):
-            self._save_last(runner, runner.epoch, runner.iter + 1)
+        if not self.by_epoch:
+            self._save_if_needed(runner, runner.epoch, runner.iter + 1)
 
     def _save(self, runner: Any, name: str, epochs: int, steps: int, **more: Any) -> None:
         meta = dict(epoch=epochs, iter=steps, **more)
         runner.save_checkpoint(runner.work_dir, name, save_optimizer=name != BEST, meta=meta, by_epoch=self.by_epoch)
-        self.saved_after = steps if name == LAST else self.saved_after
 
-    def _save_last(self, runner: Any, epochs: int, steps: int) -> None:
-        self._save(runner, LAST, epochs, steps)
-        if self.kept and steps:
-            unit, done = ("epoch", epochs) if self.by_epoch else ("iter", steps)
+    def _save_if_needed(self, runner: Any, epochs: int, steps: int) -> None:
+        unit, done = ("epoch", epochs) if self.by_epoch else ("iter", steps)
+        if self.is_due(runner, done) or _validates_after(runner, done):
+            self._save(runner, LAST, epochs, steps)
+        if self.kept and done and self.is_due(runner, done):
             self._save(runner, f"{unit}_{done}.pth", epochs, steps)
             if is_main_process() and self.kept > 0:
-                (Path(runner.work_dir) / f"{unit}_{done - self.kept * self.interval}.pth").unlink(missing_ok=True)
+                oldest = (math.ceil(done / abs(self.interval or 1)) - self.kept) * self.interval
+                (Path(runner.work_dir) / f"{unit}_{oldest}.pth").unlink(missing_ok=True)
 
     def _score(self, metrics: dict) -> tuple[str, float]:
         key = self.key or next(iter(metrics))
@@ -102,10 +108,9 @@ class LastAndBestHook(Hook):
             return
         name, score = self._score(metrics)
         if self.sign * score >= self.sign * self.best.get("score", -self.sign * math.inf):
-            self.best = dict(epoch=runner.epoch, metric=name, score=score)
+            self.best = dict(epoch=runner.epoch, iter=runner.iter, metric=name, score=score)
             self._save(runner, BEST, runner.epoch, runner.iter, metric=name, score=score)
-        if self.saved_after == runner.iter:  # again, with the thresholds that fit these weights
-            self._save_last(runner, runner.epoch, runner.iter)
+        self._save_if_needed(runner, runner.epoch, runner.iter)  # again, with the thresholds that fit these weights
 
     def after_train(self, runner: Any) -> None:
         if "score" not in self.best:  # nothing was validated
@@ -120,6 +125,7 @@ class FreshNormsHook(Hook):
 
     def before_train(self, runner: Any) -> None:
         self.recent: deque = deque()
+        self.saver = next(hook for hook in runner.hooks if isinstance(hook, LastAndBestHook))
 
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         if not batch_idx or runner.iter >= SETTLED:  # a resumed run has only its own epoch's batches
@@ -128,39 +134,43 @@ class FreshNormsHook(Hook):
             self.recent.append(data_batch)
             if (len(self.recent) - 1) * len(data_batch["inputs"]) >= IMAGES_TO_VALIDATE:
                 self.recent.popleft()
-            self._refresh_if_needed(runner, None, runner.iter + 1)
+            if not self.saver.by_epoch:
+                self._refresh_if_needed(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Any) -> None:
-        self._refresh_if_needed(runner, runner.epoch + 1, runner.iter)
+        if self.saver.by_epoch and self.recent:
+            self._refresh_if_needed(runner, runner.epoch + 1)
 
-    def _refresh_if_needed(self, runner: Any, epochs: int | None, steps: int) -> None:
-        savers = [hook for hook in runner.hooks if isinstance(hook, LastAndBestHook)]
-        validates = (epochs or not hasattr(runner.train_loop, "run_epoch")) and validates_after(
-            runner, epochs or 0, steps
-        )
-        if self.recent and (validates or any(hook.saves_after(runner, epochs, steps) for hook in savers)):
-            most = math.ceil(IMAGES_TO_SAVE / len(self.recent[0]["inputs"]))
-            averages = [hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)]
-            batches = list(self.recent)[0 if validates or steps >= runner.max_iters else -most :]
-            own = runner.model.module if is_model_wrapper(runner.model) else runner.model
-            for model in [average.module for average in averages] or [own]:
-                refresh_norms(model, batches)
-                if averages and not averages[0].update_buffers:  # then validation takes the trained model's
-                    for ours, theirs in zip(own.buffers(), model.buffers(), strict=True):
-                        ours.copy_(theirs)
+    def _refresh_if_needed(self, runner: Any, done: int) -> None:
+        if _validates_after(runner, done) or done >= _total(runner):
+            batches = list(self.recent)
+        elif self.saver.is_due(runner, done):
+            batches = list(self.recent)[-math.ceil(IMAGES_TO_SAVE / len(self.recent[0]["inputs"])) :]
+        else:
+            return
+        if not self.saver.by_epoch:  # a run that is resumed from here has none of them
+            self.recent.clear()
+        own = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        average = next((hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)), None)
+        refresh_norms(average.module if average else own, batches)
+        if average and not average.update_buffers:  # then validation takes the trained model's
+            for ours, theirs in zip(own.buffers(), average.module.buffers(), strict=True):
+                ours.copy_(theirs)
 
 
 @torch.no_grad()
 def refresh_norms(model: Any, batches: list) -> None:
-    """Each learning norm gets the mean of its statistics over the batches."""
+    """Each learning norm gets the mean of its statistics over the batches' images."""
     was_training, replay = model.training, vars(model).get("replay")
     model.train()
     momenta = {norm: norm.momentum for norm in model.modules() if getattr(norm, "track_running_stats", False)}
     try:
         vars(model).update({"replay": None} if replay else {})  # a CUDA graph has the momentum built in
-        for count, batch in enumerate(batches if momenta else (), 1):
+        images = 0
+        for batch in batches if momenta else ():
+            images += len(batch["inputs"])
             for norm in momenta:
-                norm.momentum = 1 / count
+                norm.momentum = len(batch["inputs"]) / images
             model(**model.data_preprocessor(batch, True), mode="loss")
     finally:
         vars(model).update({"replay": replay} if replay else {})

@@ -27,9 +27,11 @@ class RepeatableHook(Hook):
     priority = "HIGH"
 
     def before_train_epoch(self, runner: Any) -> None:
-        sampler_of(runner.train_dataloader).max_epochs = runner.max_epochs
-        if hasattr(runner.optim_wrapper, "start_epoch"):
-            runner.optim_wrapper.start_epoch(len(runner.train_dataloader))
+        steps = len(runner.train_dataloader)
+        sampler_of(runner.train_dataloader).max_epochs = runner.max_iters / steps
+        if hasattr(runner.train_loop, "run_epoch") and runner.cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+            # Accumulation ends with the epoch, so that its checkpoint leaves no gradient behind.
+            runner.optim_wrapper.initialize_count_status(runner.model, 0, steps)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         seed = int(np.random.SeedSequence([runner.seed, runner.iter, runner.rank]).generate_state(1)[0])

@@ -10,24 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine import ConfigDict
+from mmengine import Config, ConfigDict
 from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.model import MMDistributedDataParallel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.runner import LogProcessor, Runner, ValLoop
 from torch import nn
 
-from r2mm.checkpoints.card import ModelCard
+from r2mm.checkpoints.card import ModelCard, digest
 from r2mm.checkpoints.files import load_weights, read_checkpoint, write_checkpoint, write_text
 from r2mm.checkpoints.unpickling import data_only_loading
 from r2mm.errors import UserError
 from r2mm.evaluation.mmdet_metrics import give_labels
+from r2mm.evaluation.unseen import HELD_OUT
 from r2mm.models.backbone import R2Net
 from r2mm.openmmlab.configs import config_text
+from r2mm.openmmlab.datasets import DetectionFolder
 from r2mm.openmmlab.sampler import obey_draws
 from r2mm.text import printable
 from r2mm.training.planning import Plan
-from r2mm.training.run_folder import CONFIG, CONFIG_HEADER, HELD_OUT, RunFolder
+from r2mm.training.run_folder import CONFIG, CONFIG_HEADER, RunFolder
 from r2mm.training.saving import restore, snapshot
 from r2mm.training.transfer import start_from
 from r2mm.training.validation import PredictorLoop, suits_our_predictor
@@ -40,9 +42,18 @@ _CHATTER = ("Hooks will", "Exp name", "Distributed training is not", "The prefix
 def _building(part: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, AssertionError, FileNotFoundError) as error:
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError, AssertionError, FileNotFoundError) as error:
         cause = str(error).strip("'\"").partition(" Please check")[0].partition("\n")[0] or type(error).__name__
         raise UserError(f"cannot build the config's {part}: {cause}") from None
+
+
+def _digest_of_records(dataset: Any) -> str:
+    """For mmdet's own data sets: a few images' names and boxes."""
+    rows = range(0, len(dataset), -(-len(dataset) // 32)) if hasattr(dataset, "get_data_info") else ()
+    records = [dataset.get_data_info(row) for row in rows]
+    return digest([repr((len(dataset), Path(one.get("img_path") or "").name, one.get("instances"))) for one in records])
 
 
 class _EpochOfTotal(LogProcessor):
@@ -56,12 +67,14 @@ class R2mmRunner(Runner):
 
     plan: Plan
     card: ModelCard  # the plan's, with the latest thresholds
+    identity: dict[str, Any]  # the plan's, for any data set
     folder: RunFolder
     starts_skilled = False  # from a checkpoint that knows some of the classes
 
     @classmethod
     def for_plan(cls, plan: Plan, folder: RunFolder) -> "R2mmRunner":
-        runner = cls.from_cfg(plan.config)
+        with _building("runner"):
+            runner = cls.from_cfg(plan.config)
         runner.plan, runner.card, runner.folder = plan, plan.card, folder
         if folder.checkpoint:
             runner._resume, runner._load_from = True, str(folder.checkpoint)
@@ -98,7 +111,9 @@ class R2mmRunner(Runner):
 
     @master_only
     def _describe_run(self) -> None:
-        texts = {CONFIG: CONFIG_HEADER + config_text(self.cfg), HELD_OUT: "\n".join([*self.plan.held_out, ""])}
+        # With a work_dir, mmdet's tools would write over this run.
+        cfg = Config({key: value for key, value in self.cfg.to_dict().items() if key != "work_dir"})
+        texts = {CONFIG: CONFIG_HEADER + config_text(cfg), HELD_OUT: "\n".join([*self.plan.held_out, ""])}
         for name, text in texts.items():
             if text:
                 write_text(Path(self.work_dir) / name, text)
@@ -135,12 +150,22 @@ class R2mmRunner(Runner):
             return MMDistributedDataParallel(revert_sync_batchnorm(model), **options)
         return super().wrap_model(model_wrapper_cfg, model)
 
+    def build_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        built = super().build_dataloader(dataloader, *args, **kwargs)
+        obey_draws(built.dataset)  # before a loop starts its workers
+        return built
+
     def build_train_loop(self, loop: Any) -> Any:
         with _building("training loop"):
             built = super().build_train_loop(loop)
-        obey_draws(built.dataloader.dataset)
-        self.card = replace(self.card, classes=list(built.dataloader.dataset.metainfo["classes"]))
+        dataset = built.dataloader.dataset
+        self.card = replace(self.card, classes=list(dataset.metainfo["classes"]))
+        self.identity = self.plan.identity | {"images": self.plan.identity["images"] or _digest_of_records(dataset)}
         return built
+
+    def build_param_scheduler(self, scheduler: Any) -> Any:
+        with _building("param_scheduler"):
+            return super().build_param_scheduler(scheduler)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         with _building("optimiser"):
@@ -160,7 +185,7 @@ class R2mmRunner(Runner):
     @staticmethod
     def _with_labels(loop: Any) -> Any:
         dataset = loop.dataloader.dataset
-        if "labels" in getattr(dataset, "metainfo", {}):
+        if isinstance(dataset, DetectionFolder):
             give_labels(loop.evaluator, dataset.data, dataset.data_list)
         return loop
 

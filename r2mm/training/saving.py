@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from r2mm.checkpoints.card import CARD_KEY, ModelCard, plain
+from r2mm.checkpoints.card import CARD_KEY, as_tuples, plain
 from r2mm.checkpoints.files import load_weights
 from r2mm.data.drawing import class_colour
 from r2mm.errors import UserError
 from r2mm.inference.loading import card_of
-from r2mm.openmmlab.configs import datasets_of
-from r2mm.training.run_folder import data_folders
+from r2mm.openmmlab.configs import dotted
+from r2mm.training.run_folder import data_folder, data_folders
 
-_FREE = ("test_cfg", "init_cfg", "with_cp", "class_width", "thresholds")
-_FREE += ("tile", "image_sides", "pixel_size", "trained_on")  # which follow from the data
+_FREE = {"test_cfg", "init_cfg", "with_cp", "class_width", "thresholds"}  # to change within a run
+_FREE |= {"tile", "image_sides", "pixel_size", "trained_on"}  # these follow from the data
 
 
 def snapshot(runner: Any, progress: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def snapshot(runner: Any, progress: dict[str, Any], with_optimizer: bool) -> dic
         raise UserError(f"the weights are not finite after step {runner.iter}; the last good checkpoints are kept")
     dataset_meta = dict(classes=tuple(classes), palette=[class_colour(i) for i in range(len(classes))])
     meta = dict(progress, seed=runner.seed, epoch_length=len(runner.train_dataloader), dataset_meta=dataset_meta)
-    meta["identity"] = runner.plan.identity
+    meta["identity"] = runner.identity
     checkpoint = {CARD_KEY: runner.card.to_plain(), "meta": meta, "state_dict": state}
     runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
     if with_optimizer:
@@ -37,24 +37,12 @@ def snapshot(runner: Any, progress: dict[str, Any], with_optimizer: bool) -> dic
     return plain(checkpoint)
 
 
-def _settings(card: ModelCard) -> dict[str, Any]:
-    """What must not change within a run, by dotted name."""
-
-    def flat(value: Any, name: str) -> dict[str, Any]:
-        if not isinstance(value, dict):
-            return {name: list(value) if isinstance(value, tuple) else value}
-        parts = (flat(item, f"{name}.{key}") for key, item in value.items() if key not in _FREE)
-        return {key: item for part in parts for key, item in part.items()}
-
-    return flat(card.to_plain(), "")
-
-
 def _has_same_data(runner: Any, meta: dict[str, Any], source: str) -> bool:
-    if "identity" in meta:
-        return meta["identity"]["data"] == runner.plan.identity["data"]
+    if images := meta.get("identity", {}).get("images"):
+        return images == runner.identity["images"]
     # Format 1 has only the config beside it to tell. A folder that is gone may have moved here.
     earlier = {folder for folder in data_folders(Path(source).parent) if folder.exists()}
-    return not earlier or Path(datasets_of(runner.cfg)["train"].get("data_root") or "").resolve() in earlier
+    return not earlier or data_folder(runner.cfg) in earlier
 
 
 def _check_same_run(runner: Any, checkpoint: dict[str, Any], source: str) -> None:
@@ -63,15 +51,18 @@ def _check_same_run(runner: Any, checkpoint: dict[str, Any], source: str) -> Non
     steps, card, meta = len(runner.train_dataloader), card_of(checkpoint, source), checkpoint["meta"]
     if not _has_same_data(runner, meta, source):
         raise UserError(f"{source} was trained on other images or labels: start a new run, perhaps with --load-from")
-    now = _settings(runner.card) | {".steps an epoch": steps}
-    then = (_settings(card) if card else now) | {".steps an epoch": meta.get("epoch_length", steps)}
-    for key, value in meta.get("identity", {}).items():
-        then[f".{key}"], now[f".{key}"] = value, runner.plan.identity[key]
-    if changed := [key for key in {**then, **now} if then.get(key) != now.get(key)]:
-        key = changed[0]
-        raise UserError(
-            f"{source} was trained with {key[1:]} {then.get(key)}, not {now.get(key)}: resume with the run's config.py"
-        )
+    then, now = (dotted(one.to_plain(), _FREE) for one in (card or runner.card, runner.card))
+    earlier = meta.get("identity", {}) | {"steps an epoch": meta.get("epoch_length"), "seed": meta.get("seed")}
+    for key, value in (runner.identity | {"steps an epoch": steps, "seed": runner.seed}).items():
+        if earlier.get(key) is not None and (key != "lr" or meta["iter"] >= runner.max_iters):
+            then[key], now[key] = earlier[key], value
+    for key in {**then, **now}:
+        if as_tuples(then.get(key)) != as_tuples(now.get(key)):
+            raise UserError(
+                f"{source} was trained with {key} {then.get(key)}, not {now.get(key)}: resume with the run's config.py"
+            )
+    if meta["iter"] > runner.max_iters:
+        raise UserError(f"{source} has had {meta['iter']} steps already, and train_cfg asks for {runner.max_iters}")
 
 
 def _replay_schedule(runner: Any) -> None:
@@ -93,6 +84,7 @@ def restore(runner: Any, checkpoint: dict[str, Any], source: str) -> None:
     load_weights(runner.bare_model, checkpoint["state_dict"], source)
     meta, wrapper = checkpoint["meta"], runner.optim_wrapper
     runner.train_loop._epoch, runner.train_loop._iter = meta["epoch"], meta["iter"]
+    runner.starts_skilled = not runner.iter  # no other start is saved
     if card := card_of(checkpoint, source):
         runner.card = replace(runner.card, thresholds=card.thresholds)
     _replay_schedule(runner)

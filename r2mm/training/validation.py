@@ -21,19 +21,32 @@ from r2mm.inference.classifier import Classifier
 from r2mm.inference.detector import Detector
 from r2mm.inference.loading import network_with
 from r2mm.inference.runtimes import runtime_for
-from r2mm.openmmlab.configs import FOLDER_TYPES, has_masks
+from r2mm.openmmlab.configs import FOLDER_TYPES, datasets_of, dicts_in, has_masks, of_type, task_of
 from r2mm.text import printable
 
 PICTURED, CELL = 8, 480
 _STEPS_THAT_WE_DO = ("LoadImageFromFile", "LoadImage", "Letterbox", "Pad", "LoadAnnotations", "PackDetInputs")
 
 
+def _resizing(cfg: Config, split: str) -> list:
+    return [step.get("scale") for step in of_type(datasets_of(cfg).get(split), "Resize")]
+
+
 def suits_our_predictor(cfg: Config, split: str) -> bool:
     """Otherwise only mmdet's own loop can obey the config."""
     dataset = cfg[f"{split}_dataloader"]["dataset"]
-    steps = dataset.get("pipeline", ())
-    known = all(s["type"] in _STEPS_THAT_WE_DO or (s["type"] == "Resize" and s.get("keep_ratio")) for s in steps)
-    return dataset["type"] in FOLDER_TYPES and known and not has_masks(cfg) and not dataset.get("turned")
+    if dataset["type"] not in FOLDER_TYPES or has_masks(cfg) or dataset.get("turned"):
+        return False
+    if task_of(cfg) == "classify":
+        return all(
+            metric.get("type", "TopKMetric") == "TopKMetric" for metric in dicts_in(cfg.get(f"{split}_evaluator"))
+        )
+    if cfg.get("test_dataloader") and _resizing(cfg, split) != _resizing(cfg, "test"):  # the card has test's
+        return False
+    return all(
+        step["type"] in _STEPS_THAT_WE_DO or (step["type"] == "Resize" and step.get("keep_ratio") and step.get("scale"))
+        for step in dataset.get("pipeline", ())
+    )
 
 
 def covering(samples: Sequence[Sample], count: int) -> list[int]:

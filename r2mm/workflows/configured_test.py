@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mmdet.registry import HOOKS
 from mmengine import Config, DefaultScope
 from mmengine.evaluator import Evaluator
 
@@ -17,10 +18,11 @@ from r2mm.inference.loading import card_of, has_our_head, network_with
 from r2mm.inference.runtimes import Runtime, open_model, read_onnx, runtime_for
 from r2mm.machine import choose_device
 from r2mm.models.heads.boxes import nms_settings
-from r2mm.openmmlab.configs import AUTO, FOLDER_TYPES, datasets_of, load_config, merge_options, task_of
-from r2mm.openmmlab.datasets import READINGS, training_data
+from r2mm.openmmlab.configs import AUTO, FOLDER_TYPES, datasets_of, dicts_in, load_config, merge_options, task_of
+from r2mm.openmmlab.datasets import READINGS, remember, subset
 from r2mm.openmmlab.device import use_device
-from r2mm.structures.bands import Bands, parse_bands
+from r2mm.openmmlab.transforms import bands_from
+from r2mm.structures.bands import parse_bands
 from r2mm.structures.inputs import ModelInput
 from r2mm.training.planning import describe_machine
 from r2mm.training.planning.card import card_for, model_input
@@ -32,7 +34,7 @@ from r2mm.training.runner import R2mmRunner
 from r2mm.training.transfer import check_same_network
 from r2mm.training.validation import suits_our_predictor
 
-_WITHOUT_A_CONFIG = ("model", "input_size", "tiling", "bands", "test_evaluator")
+_WITHOUT_A_CONFIG = ("model", "input_size", "tiling", "bands", "test_evaluator", "work_dir")
 
 
 def _config_of(card: ModelCard, options: Mapping[str, Any]) -> Config:
@@ -56,6 +58,22 @@ def _settle_input(cfg: Config, trained: ModelInput) -> None:
         cfg.input_size = trained.size
 
 
+def _asks_for_mmdets_loop(cfg: Config, own: ModelCard | None) -> bool:
+    """Ours knows no other loop, calls no hooks, and chooses a stock detector's ``nms_pre`` itself."""
+
+    def candidates(model: Mapping) -> list:
+        return [part.get("nms_pre") for part in dicts_in(model.get("test_cfg")) if "score_thr" in part]
+
+    hooks = [HOOKS.get(hook["type"]) for hook in cfg.get("custom_hooks") or () if "EMAHook" not in str(hook["type"])]
+    return bool(
+        not suits_our_predictor(cfg, "test")
+        or (cfg.get("test_cfg") or {}).get("type", "TestLoop") != "TestLoop"
+        or (cfg.get("default_hooks", {}).get("visualization") or {}).get("draw")
+        or any("_test" in name for hook in filter(None, hooks) for name in vars(hook))
+        or (own and not has_our_head(cfg.model) and candidates(cfg.model) != candidates(own.model))
+    )
+
+
 class ConfiguredTest:
     """The checkpoint's card, with what the config and the options state in its place."""
 
@@ -69,6 +87,7 @@ class ConfiguredTest:
         launcher: str,
     ) -> None:
         self.path, self.device, self.launcher, self.trusted = path, choose_device(device), launcher, bool(config)
+        self.named_device = device
         self.checkpoint = None if path.suffix == ".onnx" else read_checkpoint(path)
         own = card_of(self.checkpoint, path) if self.checkpoint else read_onnx(path)[0]
         if not (config or own):
@@ -81,15 +100,17 @@ class ConfiguredTest:
         use_device(self.device, launcher, cfg.get("env_cfg", {}).get("dist_cfg"))
         READINGS.clear()
         if data:
-            use_folder(cfg, data)
+            use_folder(cfg, data, keep_all_metrics=True)
         datasets = datasets_of(cfg)
         self.dataset = datasets["test"]
         self.reads_a_folder = self.dataset["type"] in FOLDER_TYPES
         if self.reads_a_folder:
             self.dataset["data_root"] = self.dataset.get("data_root") or datasets.get("train", {}).get("data_root")
-        self.needs_mmdets_loop = not suits_our_predictor(cfg, "test")
-        if self.needs_mmdets_loop and not self.checkpoint:
-            raise UserError(f"only mmdet's own loop can obey {config}, and it needs the checkpoint, not an export")
+        self.only_dumps = any(metric.get("format_only") for metric in dicts_in(cfg.get("test_evaluator")))
+        self.needs_mmdets_loop = _asks_for_mmdets_loop(cfg, own)
+        if self.needs_mmdets_loop and not (self.checkpoint and config):
+            cause = f"only mmdet's own loop can obey {config or ', '.join(options)}"
+            raise UserError(f"{cause}, and it needs a config and a checkpoint, not an export")
         self.card = self._card(own, config)
 
     def _card(self, own: ModelCard | None, config: object) -> ModelCard:
@@ -98,7 +119,9 @@ class ConfiguredTest:
         classes, trained = list(own.classes if own else named), own.input if own else ModelInput(640)
         bands, box_type = trained.bands, own.box_type if own else getattr(our_head(cfg.model), "BOX_TYPE", "upright")
         if cfg.get("bands") not in (None, AUTO):
-            bands = Bands(bands.count, bands.channels, parse_bands(cfg.bands), bands.intensity)
+            bands = replace(bands, chosen=parse_bands(cfg.bands))
+        if stated_range := self.dataset.get("intensity"):
+            bands = replace(bands, intensity=bands_from(dict(count=bands.count), stated_range).intensity)
         if cfg.get("boxes") not in (None, AUTO, box_type):
             raise UserError(f"the config has {cfg.boxes} boxes, but {self.path} gives {box_type} ones")
         if self.reads_a_folder:
@@ -113,7 +136,8 @@ class ConfiguredTest:
         if not config and stated.size == trained.size:
             sizes["short_side"] = trained.short_side
         if own and sizes != {key: getattr(trained, key) for key in sizes}:
-            print(f"testing at {sizes}, as configured; training had size {trained.size}", file=sys.stderr)
+            now, then = (f"scale {one.scale:g}" if one.scale else f"{one.size} px" for one in (stated, trained))
+            print(f"testing at {now}, as configured; training had {then}", file=sys.stderr)
         described = replace(trained, bands=bands, **sizes, overlap=stated.overlap if stated.scale else trained.overlap)
         if not config:  # then nothing is trusted, and the network is built as from any file
             assert own
@@ -124,16 +148,24 @@ class ConfiguredTest:
         if not own:
             return card
         check_same_network(own.model, card.model, self.path)
-        if has_our_head(card.model) if card.task == "detect" else False:
-            nms_settings(card.model.get("test_cfg"))
-            card.model.update({key: own.model[key] for key in own.model.keys() - card.model.keys()})
+        model = card.model
+        if card.task == "classify":  # timm's checkpoints bring their mean and std
+            model |= {key: own.model[key] for key in ("mean", "std") if key in own.model}
+        if card.task == "detect" and has_our_head(model):
+            nms_settings(model.get("test_cfg"))
+            if "data_preprocessor" in own.model:
+                model.setdefault("data_preprocessor", own.model["data_preprocessor"])
         if not self.checkpoint and card.model.get("data_preprocessor") != own.model.get("data_preprocessor"):
             raise UserError(f"{self.path} has its data_preprocessor built in, and the config's differs")
-        return replace(own, model=card.model if own.task == "detect" else own.model, input=card.input)
+        return replace(own, model=model, input=card.input)
+
+    def subset(self, data: Any, split: Any) -> Any:
+        return subset(data, split, self.dataset.pop("indices", None))
 
     def open(self, runtime: str | None, half: bool | None) -> tuple[ModelCard, Runtime]:
+        half = half if half is not None else (self.cfg.get("test_cfg") or {}).get("fp16") or None
         if not self.checkpoint or runtime not in (None, "torch"):
-            return self.card, open_model(self.path, None, runtime, half)[1]
+            return self.card, open_model(self.path, self.named_device, runtime, half)[1]
         source = f"{self.path}, against the config," if self.trusted else self.path
         network = network_with(self.card, self.checkpoint["state_dict"], source, self.trusted)
         return self.card, runtime_for(network, self.card, self.device, half)
@@ -149,13 +181,12 @@ class ConfiguredTest:
         give_labels(evaluator, data, samples)
         return plain(further_scores(evaluator, as_data_samples(samples, found), len(samples)))
 
-    def run_mmdets_loop(self, split: str | None, folder: Path, half: bool) -> dict[str, Any]:
-        cfg, facts = self.cfg, {}
+    def run_mmdets_loop(self, split: str | None, data: Any, chosen: Any, folder: Path, half: bool) -> dict[str, Any]:
+        """``chosen`` is the split of ``data``, where the config reads a folder."""
+        cfg = self.cfg
         if self.reads_a_folder:
-            boxes = self.card.box_type if self.card.task == "detect" else None
-            splits = training_data(str(self.dataset["data_root"]), self.card.task, boxes).splits
-            self.dataset["split"] = split or (self.dataset["split"] if self.dataset["split"] in splits else "val")
-            facts = {"split": self.dataset["split"]}
+            remember(self.dataset["data_root"], replace(data, splits={"test": chosen}))
+            self.dataset["split"] = "test"
         elif split not in (None, "test"):
             cfg.test_dataloader, cfg.test_evaluator = cfg.get(f"{split}_dataloader"), cfg.get(f"{split}_evaluator")
         if not cfg.get("test_evaluator"):
@@ -168,4 +199,4 @@ class ConfiguredTest:
         cfg.setdefault("default_hooks", {})["checkpoint"] = None
         metrics = plain(R2mmRunner.from_cfg(cfg).test())
         aliases = {"AP": "coco/bbox_mAP", "AP50": "coco/bbox_mAP_50"}
-        return facts | {ours: metrics[theirs] for ours, theirs in aliases.items() if theirs in metrics} | metrics
+        return {ours: metrics[theirs] for ours, theirs in aliases.items() if theirs in metrics} | metrics

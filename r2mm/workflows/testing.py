@@ -3,15 +3,12 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 
-from r2mm.checkpoints.card import ModelCard, digest
+from r2mm.checkpoints.card import ModelCard
 from r2mm.checkpoints.files import locate, write_text
 from r2mm.data.classification import read_classified
 from r2mm.data.images import picture
@@ -20,6 +17,7 @@ from r2mm.errors import UserError
 from r2mm.evaluation.errors import error_analysis
 from r2mm.evaluation.evaluator import Evaluation, evaluate_classifier, evaluate_detector
 from r2mm.evaluation.report import write_report
+from r2mm.evaluation.unseen import split_to_score
 from r2mm.inference.detector import Detector
 from r2mm.inference.loading import import_user_modules
 from r2mm.inference.opening import predictor_for
@@ -27,31 +25,11 @@ from r2mm.inference.runtimes import open_model
 from r2mm.text import printable, table
 
 
-def _trained_on(data: Any, split: str, card: ModelCard, run: Path) -> np.ndarray:
-    """For each image of a split that a run may have divided, whether it trained on it."""
-    if card.trained_on:
-        return card.was_trained_on(data.fingerprints(split))
-    # Without fingerprints, only the held-out images are known to be unseen.
-    listed, candidates = run / "held_out.txt", []
-    with suppress(UserError):  # too little to divide, so no run was made on it
-        candidates.append(data.for_training().held_out)
-    candidates.append(listed.read_text(encoding="utf-8").splitlines() if listed.is_file() else [])
-    held_out = next((set(names) for names in candidates if digest(names) == card.held_out), set())
-    unseen = np.array([name in held_out for name in data.names(split)])
-    return ~unseen & (2 * unseen.sum() > len(held_out))
-
-
-def _chosen_split(data: Any, name: str | None, default: str, card: ModelCard, run: Path) -> tuple[str, Any]:
-    """Where the run held images out, ``train`` is what it trained on, and ``val`` is all the rest."""
-    present = [split for split in ("train", "val") if len(data.splits.get(split, ()))]
-    if card.held_out and len(present) == 1 and (seen := _trained_on(data, present[0], card, run)).any():
-        whole = data.splits[present[0]]
-        parts = {"train": np.flatnonzero(seen).tolist(), "val": np.flatnonzero(~seen).tolist()}
-        data = replace(data, splits=data.splits | {split: data.take(whole, rows) for split, rows in parts.items()})
-        if not (name or parts["val"] or len(data.splits.get("test", ()))):
-            raise UserError(f"the model was trained on every image of {data.root}; --split train scores them anyway")
-    name = name or next(n for n in (default, "test", "val", *data.splits) if len(data.splits.get(n, ())))
-    return name, data.split(name)
+def _labelled(root: str | Path, card: ModelCard) -> Any:
+    data = read_dataset(root, card.box_type) if card.task == "detect" else read_classified(root)
+    for problem in data.problems:
+        print(f"data: {printable(problem)}", file=sys.stderr)
+    return data.with_classes(card.classes)
 
 
 def summary(metrics: Mapping[str, Any]) -> str:
@@ -111,9 +89,12 @@ def test(
     """
     import_user_modules(imports)
     path, for_detectors = locate(checkpoint), dict(min_score=min_score, iou=iou, scale=scale)
+    work_dir = work_dir or (cfg_options or {}).get("work_dir")
     folder = Path(work_dir or (path.parent if Path(checkpoint).is_file() else Path("work_dirs") / path.stem))
     metrics: dict[str, Any] = {"model": str(checkpoint)}
-    configured, report = None, None
+    configured = report = None
+    labelled: Any = None
+    chosen: Any = None
     if config or cfg_options or launcher != "none":
         from r2mm.workflows.configured_test import ConfiguredTest  # a checkpoint alone needs no OpenMMLab package
 
@@ -121,34 +102,33 @@ def test(
     if configured and configured.needs_mmdets_loop:
         flags = dict(for_detectors, rotations=rotations or None, bands=bands, runtime=runtime)
         if given := [name.replace("_", "-") for name, value in flags.items() if value is not None]:
-            raise UserError(
-                f"--{given[0]} needs boxes in a labelled folder: give the checkpoint alone, with --data DIR"
-            )
-        metrics |= configured.run_mmdets_loop(split, folder, bool(half))
+            raise UserError(f"--{given[0]} is not for mmdet's own loop: give the checkpoint alone, with --data DIR")
+        card, predictor = configured.card, None
     else:
+        opened = configured.open(runtime, half) if configured else open_model(path, device, runtime, half)
+        card, predictor = opened[0], predictor_for(opened, bands, **for_detectors)
+    if not configured or configured.reads_a_folder:
         dataset = configured.dataset if configured else {}
         if not (root := data or dataset.get("data_root")):
             raise UserError("give the data to score on: --data DIR")
-        opened = configured.open(runtime, half) if configured else open_model(path, device, runtime, half)
-        predictor, card = predictor_for(opened, bands, **for_detectors), opened[0]
-        labelled = read_dataset(root, card.box_type) if isinstance(predictor, Detector) else read_classified(root)
-        for problem in labelled.problems:
-            print(f"data: {printable(problem)}", file=sys.stderr)
-        labelled = labelled.with_classes(predictor.classes)
-        split, chosen = _chosen_split(labelled, split, dataset.get("split", "test"), card, path.parent)
-        if count := dataset.get("indices"):
-            chosen = labelled.take(chosen, list(range(min(count, len(chosen)))))  # type: ignore[arg-type]
+        labelled = _labelled(root, card)
+        split, chosen = split_to_score(labelled, split, dataset.get("split", "test"), card, path.parent)
+        chosen = configured.subset(labelled, chosen) if configured else chosen
         if not len(chosen):
             raise UserError(f"the {split} split of {root} has no images")
+        only_dumps = configured and configured.only_dumps
+        if card.task == "detect" and not only_dumps and not any(len(sample.counted) for sample in chosen):
+            raise UserError(f"the {split} split of {root} has no boxes to score; `r2mm predict` needs none")
         metrics |= {"data": str(root), "split": split, "images": len(chosen)}
-        if isinstance(predictor, Detector):
-            result = evaluate_detector(predictor, chosen, labelled.layout, rotations)
-            metrics |= {"box_type": card.box_type, **result.metrics, **_errors(predictor, chosen, result)}
-            metrics |= configured.further_scores(labelled, chosen, result.found) if configured else {}
-            view = predictor.view
-            report = chosen, result.found, result.counted, lambda one, side: picture(view(one.path).overview(side))
-        else:
-            metrics |= evaluate_classifier(predictor, chosen, rotations)
+    if isinstance(predictor, Detector):
+        result, view = evaluate_detector(predictor, chosen, labelled.layout, rotations), predictor.view
+        metrics |= {"box_type": card.box_type, **result.metrics, **_errors(predictor, chosen, result)}
+        metrics |= configured.further_scores(labelled, chosen, result.found) if configured else {}
+        report = chosen, result.found, result.counted, lambda one, side: picture(view(one.path).overview(side))
+    elif predictor:
+        metrics |= evaluate_classifier(predictor, chosen, rotations)
+    elif configured:
+        metrics |= configured.run_mmdets_loop(split, labelled, chosen, folder, bool(half))
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(summary(metrics))
         write_text(folder / "metrics.json", json.dumps(metrics, indent=1))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from mmengine import Config
 
-from r2mm.checkpoints.files import read_checkpoint
+from r2mm.checkpoints.files import locate, read_checkpoint
 from r2mm.data.samples import LabelledImages
 from r2mm.errors import UserError
-from r2mm.inference.loading import card_of, has_our_head, import_user_modules
+from r2mm.inference.loading import build_network, card_of, has_our_head, import_user_modules, without_loading
 from r2mm.machine import choose_device, keep_freed_memory
 from r2mm.models.detector import for_box_type
-from r2mm.openmmlab.configs import AUTO, load_config, merge_options
+from r2mm.openmmlab.configs import AUTO, load_config, merge_options, refuse_unread
 from r2mm.openmmlab.datasets import READINGS, training_data
 from r2mm.openmmlab.device import use_device
 from r2mm.structures.boxes import BOX_TYPES
@@ -21,7 +21,7 @@ from r2mm.training.checkpointing import LastAndBestHook
 from r2mm.training.planning import Start, describe_machine, plan, survey
 from r2mm.training.planning.data import use_folder
 from r2mm.training.planning.facts import data_root
-from r2mm.training.run_folder import CONFIG, LAST, RunFolder
+from r2mm.training.run_folder import CONFIG, LAST, RunFolder, is_a_run, planned_epochs
 from r2mm.training.runner import R2mmRunner
 
 
@@ -30,16 +30,20 @@ def _recipe_for_weights(source: str, options: Mapping[str, Any]) -> Config:
     card = card_of(read_checkpoint(source), source)
     if not card or not (card.task == "classify" or has_our_head(card.model)):
         raise UserError(f"{source} is not one of r2mm's own models: give its config too")
+    build_network(card, source)  # refuses what a file may not ask for, as a config is built unchecked
+    model = without_loading(card.model)
     if card.task == "classify":
         cfg = load_config("r2net_n", {"input_size": card.input.size})
-        cfg.model.update(name=card.model["name"], options=card.model["options"])
+        kept = {key: value for key, value in model["options"].items() if key != "in_chans" or value == 1}
+        cfg.model.update(name=model["name"], options=kept)
     else:
         size = card.model["backbone"].get("size")
         name = "sbdet_t_exact" if size == "t" else "sbdet_n_exact" if card.exact else "sbdet_n"
         cfg = load_config(name)
-        cfg.model = {**card.model, "test_cfg": cfg.model.test_cfg}
+        cfg.model = {**model, "test_cfg": cfg.model.test_cfg}
         cfg.model.backbone.pop("in_channels", None)
         cfg.model.bbox_head.type = for_box_type(cfg.model.bbox_head.type, "upright")  # the labels decide anew
+    refuse_unread(cfg, "the recipe", options)
     merge_options(cfg, options)
     return cfg
 
@@ -58,6 +62,13 @@ def _default_recipe(data: str | Path | None, options: Mapping[str, Any], device:
     return load_config("sbdet_t_exact", options), "sbdet_t_exact, the small exact detector, which suits a CPU"
 
 
+def _start(cfg: Config, folder: RunFolder) -> Start | None:
+    if not (source := folder.checkpoint or cfg.get("load_from")):
+        return None
+    checkpoint, run, resumes = read_checkpoint(path := locate(source)), path.parent, bool(folder.checkpoint)
+    return Start(card_of(checkpoint, source), checkpoint, resumes, run, planned_epochs(run) if resumes else None)
+
+
 def build_runner(
     config: str | Path | None = None,
     data: str | Path | None = None,
@@ -71,8 +82,9 @@ def build_runner(
     """The runner, with everything checked and chosen, and its folder locked."""
     chosen, options, notes = choose_device(device), options or {}, []
     READINGS.clear()
-    if not config and not data and resume and work_dir and (Path(work_dir) / CONFIG).is_file():
-        config = Path(work_dir) / CONFIG
+    run = work_dir if isinstance(resume, bool) or resume == AUTO else Path(resume).parent
+    if not config and resume and run and is_a_run(Path(run)) and (not data or (Path(run) / LAST).is_file()):
+        config = Path(run) / CONFIG
     if config:
         cfg = load_config(config, options)
     else:
@@ -88,16 +100,13 @@ def build_runner(
         cfg.optim_wrapper.pop("loss_scale", None)
         cfg.optim_wrapper.update(type="AutocastOptimWrapper", dtype="mixed")
     resume = resume or (cfg.get("resume", False) and (cfg.get("load_from") or True))
-    folder = RunFolder(
-        cfg, data_root(cfg), work_dir, resume == AUTO or (resume if resume in (True, False) else str(resume))
-    )
+    cfg.resume = False  # the config describes the run, and not this start
+    folder = RunFolder(cfg, data_root(cfg), work_dir, resume in (True, AUTO) or (bool(resume) and str(resume)))
     try:
         if resume and not folder.checkpoint:
             notes.append(f"{folder.path} has no {LAST} yet, so training starts from the beginning")
-        cfg.update(work_dir=str(folder.path), launcher=launcher, resume=False)  # these describe the run, not a start
-        start = None
-        if source := folder.checkpoint or cfg.get("load_from"):
-            start = Start(card_of(checkpoint := read_checkpoint(source), source), checkpoint, bool(folder.checkpoint))
+        cfg.update(work_dir=str(folder.path), launcher=launcher)
+        start = _start(cfg, folder)
         planned = plan(cfg, survey(cfg, start), describe_machine(chosen), start)
         planned.notes[:0] = notes
         return R2mmRunner.for_plan(planned, folder)
@@ -140,9 +149,9 @@ def train(
     options = {**(cfg_options or {}), **{key: value for key, value in flags.items() if value is not None}}
     runner = build_runner(config, data, work_dir, resume, amp, options, device, launcher)
     runner.train()
-    best = next(hook.best for hook in runner.hooks if isinstance(hook, LastAndBestHook))
-    score = (
-        f"best {best.get('metric', 'score')} {best['score']:.3f}, at epoch {best['epoch']}; " if "score" in best else ""
-    )
+    saver, score = next(hook for hook in runner.hooks if isinstance(hook, LastAndBestHook)), ""
+    if "score" in (best := saver.best):
+        when = f"epoch {best['epoch']}" if saver.by_epoch else f"step {best['iter']}"
+        score = f"best {best.get('metric', 'score')} {best['score']:.3f}, at {when}; "
     runner.logger.info(f"done: {score}the checkpoints, curves and config are in {runner.work_dir}")
     return Path(runner.work_dir)

@@ -5,12 +5,15 @@ import pytest
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config
+from mmengine.hooks import Hook
 
 import r2mm
 from r2mm.checkpoints.files import read_checkpoint
 from r2mm.errors import UserError
-from r2mm.evaluation.testing import run_test
 from r2mm.openmmlab.configs import LOADERS, dicts_in, load_config
+from r2mm.workflows.training import build_runner
+
+NARROW_HEAD = dict(in_channels=32, feat_channels=32, stacked_convs=1, anchor_generator=dict(octave_base_scale=2))
 
 
 def backbone(**options):
@@ -26,6 +29,8 @@ def small_copy(name, folder):
         )
         part.update({key: 16 for key in ("num", "max_per_img") if key in part})
         part.update({"score_thr": 0.0} if "score_thr" in part else {})
+    if name == "retinanet":
+        cfg.merge_from_dict({"model.neck.out_channels": 32, "model.bbox_head": NARROW_HEAD})
     cfg.dump(folder / "small.py")
     return folder / "small.py"
 
@@ -50,8 +55,9 @@ def test_each_detector_trains_scores_and_predicts(name, tiny_run, with_masks, sc
     detector = r2mm.Detector(run / "last.pth", "cpu", min_score=0.0)
     (found,) = detector(scenes / "test" / "test_0000.jpg")
     assert len(found) > 16 and found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
-    metrics = run_test(run / "last.pth", run / "config.py", device="cpu")
-    assert 0 <= metrics["AP"] <= 1 and ("coco/segm_mAP" in metrics) == (name == "mask_rcnn")
+    metrics = r2mm.test(run / "last.pth", config=run / "config.py", device="cpu")
+    assert metrics["AP"] == json.loads((run / "history.json").read_text())[-1]["AP"] and metrics["images"] == 1
+    assert ("coco/segm_mAP" in metrics) == (name == "mask_rcnn")
 
 
 def test_masks_that_the_data_lacks_are_named(tiny_runner, tmp_path):
@@ -59,17 +65,74 @@ def test_masks_that_the_data_lacks_are_named(tiny_runner, tmp_path):
         tiny_runner(small_copy("mask_rcnn", tmp_path))
 
 
-def test_a_config_with_mmdets_own_data_set_runs_as_it_is(tiny_run, scenes, tmp_path):
-    cfg = Config.fromfile(str(small_copy("retinanet", tmp_path)))
-    files = dict(data_root=str(scenes / "val"), ann_file="annotations.json", data_prefix=dict(img=""))
+def stock_copy(folder, images, **changes):
+    """RetinaNet on mmdet's own data set and batch sampler, with no seed."""
+    cfg = Config.fromfile(str(small_copy("retinanet", folder)))
+    files = dict(data_root=str(images), ann_file="annotations.json", data_prefix=dict(img=""))
     for loader in LOADERS:
         cfg[loader].dataset.update(files, metainfo=dict(classes=("plane", "boat", "star")))
-    cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(scenes / "val" / "annotations.json")
-    cfg.model.bbox_head.num_classes = 3
-    cfg.dump(tmp_path / "stock.py")
-    run = tiny_run(tmp_path / "stock.py", None)
-    metrics = run_test(run / "best.pth", run / "config.py", device="cpu")
+    cfg.val_evaluator.ann_file = cfg.test_evaluator.ann_file = str(images / "annotations.json")
+    cfg.merge_from_dict({"model.bbox_head.num_classes": 3, **changes})
+    cfg.dump(folder / "stock.py")
+    return folder / "stock.py"
+
+
+def test_a_config_with_mmdets_own_data_set_runs_as_it_is(tiny_run, scenes, tmp_path):
+    run = tiny_run(stock_copy(tmp_path, scenes / "val"), None)
+    metrics = r2mm.test(run / "best.pth", config=run / "config.py", device="cpu")
     assert metrics["AP"] == metrics["coco/bbox_mAP"]
+    with pytest.raises(UserError, match="other images or labels"):
+        tiny_run(stock_copy(tmp_path, scenes / "test"), None, run, resume=True)
+
+
+class Stop(Hook):
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter == 4:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("loop", ["epochs", "steps"])
+def test_a_stock_config_resumes_to_the_same_weights(loop, scenes, tmp_path):
+    options = {"train_dataloader.batch_size": 2, "train_dataloader.num_workers": 0, "train_cfg.max_epochs": 2}
+    options |= {"optim_wrapper.accumulative_counts": 2}
+    changes = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    if loop == "steps":
+        del options["train_cfg.max_epochs"]
+        changes |= {"train_cfg": dict(_delete_=True, type="IterBasedTrainLoop", max_iters=6)}
+        changes |= {"train_dataloader.sampler.type": "InfiniteSampler", "default_hooks.checkpoint.interval": 2}
+    config = stock_copy(tmp_path, scenes / "val", **changes)
+    runner = build_runner(config, None, tmp_path / "broken", options=options, device="cpu")
+    assert runner.cfg.train_dataloader.batch_sampler and "seed" not in runner.cfg.get("randomness", {})
+    runner.register_hook(Stop())
+    with pytest.raises(KeyboardInterrupt):
+        runner.train()
+    runs = (
+        r2mm.train(config, None, tmp_path / "broken", resume=True, cfg_options=options, device="cpu"),
+        r2mm.train(
+            config, None, tmp_path / "whole", cfg_options=options | {"randomness.seed": runner.seed}, device="cpu"
+        ),
+    )
+    torch.testing.assert_close(*(read_checkpoint(run / "last.pth")["state_dict"] for run in runs), rtol=0, atol=0)
+
+
+def test_a_stock_detector_scores_in_test_as_in_validation_and_obeys_its_test_cfg(tiny_run, scenes, tmp_path):
+    run = tiny_run(
+        small_copy("retinanet", tmp_path),
+        train_cfg__max_epochs=6,
+        optim_wrapper__optimizer__lr=0.002,
+        model__test_cfg__max_per_img=100,
+    )
+
+    def scores(config=None, **options):
+        return r2mm.test(run / "last.pth", scenes, config=config, split="val", cfg_options=options, device="cpu")
+
+    validated = json.loads((run / "history.json").read_text())[-1]["AP"]
+    assert scores()["AP"] == scores(run / "config.py")["AP"] == validated > 0
+    assert scores(run / "config.py", **{"model.test_cfg.nms_pre": 1})["AP"] != validated
+    assert scores(**{"model.test_cfg.score_thr": 0.999})["AP"] == 0
+    assert scores(tmp_path / "small.py")["coco/bbox_mAP"] == pytest.approx(
+        scores(tmp_path / "small.py")["AP"], abs=1e-3
+    )
 
 
 def test_a_resnet_with_fpn_under_our_head(tiny_run, scenes):

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from r2mm.evaluation.testing import run_test
+import r2mm
 
 HOOK = """
 import os, torch
@@ -23,7 +23,7 @@ class Witness(Hook):
         if runner.rank == 1 and runner.iter == 1 and os.environ.get("DIE"):
             os._exit(9)
     def after_val_iter(self, runner, outputs, **_):
-        self.seen += [sample.img_id for sample in outputs]
+        self.seen += [sample.sample_idx for sample in outputs]
     def after_train(self, runner):
         torch.save([dict(runner.model.named_parameters()), self.seen], f"{runner.work_dir}/rank{runner.rank}.pt")
 """
@@ -40,7 +40,7 @@ train_dataloader = dict(batch_size=2)
 @pytest.fixture
 def launch(root, tmp_path):
     (tmp_path / "witness.py").write_text(HOOK)
-    (tmp_path / "two.py").write_text(CONFIG.format(base=str(root / "configs/sbdet/sbdet_n.py")))
+    (tmp_path / "two.py").write_text(CONFIG.format(base=str(root / "configs/sbdet/sbdet_t_exact.py")))
 
     def run(script, *arguments, **variables):
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -64,7 +64,7 @@ def test_both_end_with_the_same_weights_and_score_each_image_once(launch, scenes
 def test_two_processes_score_as_one_does(launch, trained, tmp_path):
     done = launch("dist_test.sh", trained / "config.py", trained / "last.pth", "2")
     assert done.returncode == 0, done.stderr
-    alone = run_test(trained / "last.pth", trained / "config.py", work_dir=tmp_path, device="cpu")
+    alone = r2mm.test(trained / "last.pth", config=trained / "config.py", work_dir=tmp_path, device="cpu")
     assert json.loads((tmp_path / "run/metrics.json").read_text())["AP"] == pytest.approx(alone["AP"], abs=1e-4)
 
 

@@ -53,7 +53,7 @@ def test_boxes_stay_on_their_pixels_through_mosaic_flips_and_turns(marked):
     assert max(len(item["gt_bboxes"]) for item in items) > 1
     for item in items:
         red = (item["img"][..., 2] > 128) & (item["img"][..., 0] < 60)
-        for left, top, right, bottom in item["gt_bboxes"].round().astype(int):
+        for left, top, right, bottom in item["gt_bboxes"].numpy().round().astype(int):
             assert red[top + 1 : bottom - 1, left + 1 : right - 1].all()
             red[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = False
         assert red.sum() < 0.1 * 40 * 24 * 1.6**2 * 2  # only slivers go without a box

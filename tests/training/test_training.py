@@ -1,4 +1,3 @@
-import errno
 import json
 import shutil
 from pathlib import Path
@@ -10,42 +9,13 @@ import torch
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmdet.registry import MODELS
 from mmengine import Config, init_default_scope
-from mmengine.hooks import Hook
 from PIL import Image
+from running import At, history_of, interrupt, renamed, weights
 
 import r2mm
 from r2mm.checkpoints.files import read_checkpoint
 from r2mm.errors import UserError
-from r2mm.evaluation.testing import run_test
 from r2mm.openmmlab.configs import load_config, packaged_configs
-
-
-class At(Hook):
-    """Calls a function before one step."""
-
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def before_train_iter(self, runner, batch_idx, data_batch=None):
-        if runner.iter == self.step:
-            self.action(runner)
-
-
-def interrupt(_):
-    raise KeyboardInterrupt
-
-
-def weights(run, name="last.pth", key="state_dict"):
-    return torch.load(Path(run) / name, weights_only=True)[key]
-
-
-def renamed(scenes, folder, *names):
-    shutil.copytree(scenes, folder)
-    for path in folder.glob("*/annotations.json"):
-        data = json.loads(path.read_text())
-        data["categories"] = [dict(id=i, name=name) for i, name in enumerate(names, 1)]
-        path.write_text(json.dumps(data))
-    return folder
 
 
 def test_a_run_learns_and_leaves_its_files(trained):
@@ -58,9 +28,9 @@ def test_a_run_learns_and_leaves_its_files(trained):
 
 def test_the_test_command_agrees_with_validation(trained, tmp_path):
     validated = json.loads((trained / "history.json").read_text())[-1]
-    run_test(trained / "last.pth", trained / "config.py", split="val", work_dir=tmp_path, device="cpu")
+    r2mm.test(trained / "last.pth", config=trained / "config.py", split="val", work_dir=tmp_path, device="cpu")
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert metrics["AP50"] == pytest.approx(validated["AP50"], abs=2e-3) and metrics["AP50"] > 0
+    assert metrics["AP50"] == validated["AP50"] and metrics["AP50"] > 0
     assert list(metrics["AP_per_class"]) == ["plane", "boat", "star"]
 
 
@@ -81,7 +51,7 @@ def test_a_resumed_run_ends_with_the_same_weights(kind, tiny_runner, tiny_run, s
     closing = {"train_dataloader__dataset__pipeline__0__close_last": 1}
     arguments, changes = {
         "accumulating": (("sbdet_n_coco", scenes), dict(global_batch=8, **closing)),
-        "small data": (("sbdet_n", scenes), dict(tiling=None, train_dataloader__num_workers=1, **closing)),
+        "small data": (("sbdet_t_exact", scenes), dict(tiling=None, train_dataloader__num_workers=1, **closing)),
         "classifier": (("r2net_n", class_folders), dict(model__mixing=0.5, train_dataloader__batch_size=8)),
     }[kind]
     unbroken = tiny_run(*arguments, **options | changes)
@@ -96,19 +66,10 @@ def test_a_resumed_run_ends_with_the_same_weights(kind, tiny_runner, tiny_run, s
     assert [entry["epoch"] for entry in json.loads((tmp_path / "history.json").read_text())] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("fault", ["loss", "disk"])
-def test_a_fault_stops_the_run_and_keeps_the_last_good_checkpoint(fault, tiny_runner, monkeypatch):
-    def full_disk(path, data):
-        path.write_text("half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    actions = {
-        "loss": lambda runner: runner.model.backbone.stem.conv.weight.data.fill_(torch.nan),
-        "disk": lambda runner: monkeypatch.setattr(Path, "write_bytes", full_disk),
-    }
-    runner = tiny_runner(train_cfg__max_epochs=2, train_cfg__val_interval=2)
-    runner.register_hook(At(4, actions[fault]))
-    with pytest.raises(UserError, match={"loss": "the loss is nan", "disk": "No space left"}[fault]):
+def test_a_loss_that_is_no_number_stops_the_run_and_keeps_the_last_good_checkpoint(tiny_runner):
+    runner = tiny_runner("sbdet_t_exact", tiling=None, train_cfg__max_epochs=2, train_cfg__val_interval=2)
+    runner.register_hook(At(4, lambda runner: next(runner.model.parameters()).data.fill_(torch.nan)))
+    with pytest.raises(UserError, match="the loss is nan"):
         runner.train()
     assert weights(runner.work_dir, key="meta")["epoch"] == 1 and not list(Path(runner.work_dir).glob(".partial*"))
     assert all(tensor.isfinite().all() for tensor in weights(runner.work_dir).values())
@@ -141,17 +102,22 @@ def test_a_config_that_validates_on_test_keeps_val_out_of_training_where_there_i
 
 
 def test_a_folder_with_no_splits_is_scored_whole(trained, scenes, tmp_path):
-    assert run_test(trained / "last.pth", data=scenes / "train", work_dir=tmp_path, device="cpu")["images"] == 10
+    assert r2mm.test(trained / "last.pth", data=scenes / "train", work_dir=tmp_path, device="cpu")["images"] == 10
 
 
 def test_spawned_workers_give_the_same_weights(tiny_run):
     spawned = dict(train_dataloader__num_workers=1, train_dataloader__multiprocessing_context="spawn")
-    torch.testing.assert_close(weights(tiny_run(**spawned)), weights(tiny_run()), rtol=0, atol=0)
+    torch.testing.assert_close(*(weights(tiny_run("sbdet_t_exact", **one)) for one in (spawned, {})), rtol=0, atol=0)
 
 
 def test_mixed_precision_on_a_cpu(tiny_run):
     run = tiny_run(
-        amp=True, input_size=32, tiling=None, train_dataloader__dataset__indices=4, val_dataloader__dataset__indices=1
+        "sbdet_t_exact",
+        amp=True,
+        input_size=32,
+        tiling=None,
+        train_dataloader__dataset__indices=4,
+        val_dataloader__dataset__indices=1,
     )
     assert Config.fromfile(str(run / "config.py")).optim_wrapper.dtype == "bfloat16"
     assert np.isfinite(json.loads((run / "history.json").read_text())[0]["loss"])
@@ -174,7 +140,7 @@ def test_a_checkpoint_of_another_architecture_is_an_error(trained, tiny_run):
     with pytest.raises(UserError, match="another architecture"):
         tiny_run(load_from=str(trained / "last.pth"), model__backbone__centered=True)
     with pytest.raises(UserError, match="another architecture"):
-        run_test(trained / "last.pth", "sbdet_s")
+        r2mm.test(trained / "last.pth", config="sbdet_s")
 
 
 def test_classes_that_conflict_with_the_data_are_named_before_the_first_step(tiny_runner):
@@ -194,11 +160,11 @@ def test_twelve_bit_images_get_one_recorded_scaling_and_a_held_out_split(tiny_ru
     for path in (tmp_path / "deep").glob("*.jpg"):
         Image.fromarray(np.array(Image.open(path).convert("L"), np.uint16) * 16).save(path, "PNG")
     before = sorted((tmp_path / "deep").iterdir())
-    run = tiny_run(data=tmp_path / "deep")
+    run = tiny_run("sbdet_t_exact", tmp_path / "deep", tiling=None)
     detector = r2mm.Detector(run / "last.pth", "cpu")
-    assert 3000 < detector.card.intensity[1] < 4096 and detector.read(before[1]).max() > 200
+    assert 3000 < detector.bands.intensity[0][1] < 4096 and detector.view(before[1]).read().max() > 200
     assert len((run / "held_out.txt").read_text().split()) == 2 and sorted((tmp_path / "deep").iterdir()) == before
-    assert run_test(run / "last.pth", data=tmp_path / "deep", device="cpu")["images"] == 2
+    assert r2mm.test(run / "last.pth", data=tmp_path / "deep", device="cpu")["images"] == 2
 
 
 @pytest.mark.parametrize(
@@ -224,7 +190,7 @@ def test_a_trained_classifier_opens_in_timm_and_in_ours(trained_classifier, clas
     (result,) = r2mm.Classifier(path, "cpu")(image)
     np.testing.assert_allclose(result.scores, expected[result.labels], atol=1e-5)
     validated = json.loads((trained_classifier / "history.json").read_text())[-1]
-    assert run_test(path, trained_classifier / "config.py", device="cpu")["top1"] == validated["top1"]
+    assert r2mm.test(path, config=trained_classifier / "config.py", device="cpu")["top1"] == validated["top1"]
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "test_vit"])
@@ -242,6 +208,8 @@ def test_every_config_builds_its_model(name):
         if "_s" in name.replace("_strict", "").replace("_sigma", "")
         else (22, 23)
         if "sbdet_m" in name
+        else (0.3, 0.7)
+        if "sbdet_t" in name
         else (0.7, 5)
     )
     assert low < millions < high

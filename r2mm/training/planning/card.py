@@ -7,6 +7,7 @@ import timm
 from mmengine import Config
 
 from r2mm.checkpoints.card import ModelCard, plain
+from r2mm.errors import UserError
 from r2mm.inference.loading import build_network, has_our_head
 from r2mm.openmmlab.configs import LOADERS, datasets_of, of_type, task_of
 from r2mm.structures.bands import Bands
@@ -19,15 +20,19 @@ _MMDETS_USUAL = (1333, 800)
 def model_input(cfg: Config, bands: Bands) -> ModelInput:
     """From ``input_size`` and ``tiling`` or, in a config without them, from the pipeline that it tests with."""
     dataset = list(datasets_of(cfg).values())[-1]
-    if size := cfg.get("input_size") or dataset.get("size"):
+    size, pipeline = cfg.get("input_size") or dataset.get("size"), dataset.get("pipeline", ())
+    if size and (not pipeline or of_type([cfg.get(name) for name in LOADERS], "FastMosaic", "Letterbox")):
         tiling = cfg.get("tiling") or {}
         return ModelInput(size, bands, **tiling, tile=max(ModelInput.tile, 4 * tiling.get("overlap", 0)))
-    for step in dataset.get("pipeline", ()):
-        if step["type"] == "Letterbox":
-            return ModelInput(step.get("size") or ModelInput.tile, bands, scale=step.get("scale"))
-    steps = [step for step in dataset.get("pipeline", ()) if "Resize" in str(step["type"]) and "scale" in step]
-    sides = steps[0]["scale"] if steps else _MMDETS_USUAL
+    for step in of_type(pipeline, "Letterbox"):
+        return ModelInput(step.get("size") or ModelInput.tile, bands, scale=step.get("scale"))
+    steps = [step for step in pipeline if "Resize" in str(step["type"])]
+    if not steps and not size:
+        return ModelInput(ModelInput.tile, bands, scale=1.0)
+    sides = next((step["scale"] for step in steps if step.get("scale")), _MMDETS_USUAL)
     sides = [sides] if isinstance(sides, int) else sides
+    if size and size != max(sides):
+        raise UserError("input_size is for FastMosaic and Letterbox: in this config, change the scale of each Resize")
     return ModelInput(max(sides), bands, short_side=min(sides))
 
 

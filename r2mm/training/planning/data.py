@@ -24,20 +24,24 @@ from r2mm.structures.bands import Bands
 from r2mm.structures.boxes import BOX_TYPES
 from r2mm.training.planning.facts import Say, Survey, our_head
 
+_META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
-def _metrics_for_a_folder(cfg: Config, split: str) -> list:
-    """Ours first, as it chooses the best epoch. A ``CocoMetric`` that only repeats it is left out."""
-    stated = cfg.get(f"{split}_evaluator") or []
-    metrics = [dict(type="DetectionMetric")]
-    for metric in stated if isinstance(stated, list | tuple) else [stated]:
+
+def _metrics_for_a_folder(stated: Any, keep_all: bool) -> list:
+    """Ours first, as it chooses the best epoch."""
+    metrics: list[dict] = [dict(type="DetectionMetric")]
+    for metric in stated if isinstance(stated, list | tuple) else [stated] if stated else []:
         own = {key: value for key, value in metric.items() if value and key not in ("ann_file", "_scope_")}
-        if own.get("type") != "DetectionMetric" and own != dict(type="CocoMetric", metric="bbox"):
+        if own.get("type") != "DetectionMetric" and (keep_all or own != dict(type="CocoMetric", metric="bbox")):
             metrics.append(own | (dict(collect_device="gpu") if own.get("type") == "CocoMetric" else {}))
     return metrics
 
 
-def use_folder(cfg: Config, root: str | Path) -> None:
-    """Replace the config's data, whichever data set class it named, and keep its pipelines."""
+def use_folder(cfg: Config, root: str | Path, keep_all_metrics: bool = False) -> None:
+    """Replace the config's data, whichever data set class it named, and keep its pipelines.
+
+    By default a ``CocoMetric`` that would only repeat our scores is left out.
+    """
     for name in LOADERS:  # mmdet's configs often bind one dict to two names
         if cfg.get(name):
             cfg[name] = ConfigDict(cfg[name].to_dict())
@@ -49,7 +53,7 @@ def use_folder(cfg: Config, root: str | Path) -> None:
             dataset.clear()
             dataset.update(kept, type="DetectionFolder", split=split)
             if split != "train":
-                cfg[f"{split}_evaluator"] = _metrics_for_a_folder(cfg, split)
+                cfg[f"{split}_evaluator"] = _metrics_for_a_folder(cfg.get(f"{split}_evaluator"), keep_all_metrics)
         dataset["data_root"] = str(root)
 
 
@@ -85,6 +89,9 @@ def describe_images(cfg: Config, bands: Bands, classes: list[str], box_type: str
         if name == "test" and "pipeline" in dataset:  # mmdet's APIs take this pipeline alone, and swap its first step
             first, *others = (step for step in dataset["pipeline"] if step["type"] != "LoadImage")
             dataset["pipeline"] = [first, *([dict(type="LoadImage", **reading)] if reading else []), *others]
+        # mmdet's own tools give a CocoMetric that has no file its labels this way.
+        for step in of_type(dataset, "PackDetInputs") if of_type(cfg.get(f"{name}_evaluator"), "CocoMetric") else ():
+            step["meta_keys"] = tuple(dict.fromkeys([*step.get("meta_keys", _META_KEYS), "instances"]))
     for hook in of_type(cfg.get("custom_hooks"), "PipelineSwitchHook"):
         for step in of_type(hook, "LoadImageFromFile", "LoadImage"):
             step.clear()

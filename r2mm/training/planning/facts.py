@@ -11,13 +11,15 @@ import torch
 from mmengine import Config
 from mmengine.dist import get_world_size
 
-from r2mm.checkpoints.card import ModelCard, digest, pack_fingerprints
+from r2mm.checkpoints.card import ModelCard, digest
+from r2mm.data.copies import fingerprint
 from r2mm.data.images import measure_bands, open_image
 from r2mm.errors import UserError
+from r2mm.evaluation.unseen import listed_as_held_out, record_of_training, was_trained_on
 from r2mm.machine import cores, has_fast_bfloat16
 from r2mm.models.detector import PARTS
 from r2mm.openmmlab.configs import AUTO, FOLDER_TYPES, datasets_of, of_type, task_of
-from r2mm.openmmlab.datasets import folder_data
+from r2mm.openmmlab.datasets import folder_data, remember
 from r2mm.openmmlab.transforms import bands_from
 from r2mm.structures.bands import Bands, parse_bands
 from r2mm.structures.boxes import BOX_TYPES
@@ -49,11 +51,13 @@ def describe_machine(device: torch.device) -> Machine:
 
 @dataclass(frozen=True)
 class Start:
-    """A checkpoint to resume or to fine-tune."""
+    """A checkpoint to resume or to fine-tune, its folder, and the ``epochs`` that its run was to have."""
 
     card: ModelCard | None
     checkpoint: dict[str, Any]
     resumes: bool = False
+    folder: Path = Path()
+    epochs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Survey:
         splits: The one that each loader will read.
         pixel_size: In metres, where the files agree on one.
         trained_on: For the card, if validation's images were taken out of train.
-        digest: Of the training images' names and labels, wherever the folder lies.
+        digest: Of the images and labels that are trained and validated on, wherever the folder lies.
     """
 
     data: Any
@@ -140,21 +144,45 @@ def data_root(cfg: Config) -> str | None:
     return str(Path(train["data_root"]).expanduser().absolute())
 
 
+def _keeping_the_hold_out(data: Any, start: Start | None) -> Any:
+    """A resume holds out what its run did, and fine-tuning none of the images that its start was trained on."""
+    if not (data.held_out and start and start.card and start.card.held_out):
+        return data
+    if start.resumes:
+        names = listed_as_held_out(start.card, start.folder)
+    else:
+        names = np.array(data.names("val"))[~was_trained_on(data, "val", start.card, start.folder)].tolist()
+    if not names or sorted(names) == data.held_out or not set(names) < set(data.names("train+val")):
+        return data
+    whole = data.split("train+val")
+    whole = data.take(whole, np.argsort(data.names(whole)).tolist())
+    return replace(data, splits={**data.splits, "train": whole, "val": data.take(whole, [])}).for_training(names)
+
+
+def _digest(data: Any, split: str) -> str:
+    """Of every name and label, and of the pixels of a few images."""
+    whole = data.split(split)
+    labels = [(s.labels, s.shapes.values) for s in whole] if isinstance(whole, list) else [(whole.labels,)]
+    few = data.take(whole, list(range(0, len(whole), -(-len(whole) // _MEASURED))))
+    numbers = fingerprint(b"".join(array.tobytes() for arrays in labels for array in arrays))
+    return digest([*data.names(whole), repr([numbers, *data.fingerprints(few)])])
+
+
 def survey(cfg: Config, start: Start | None = None) -> Survey | None:
     if not (root := data_root(cfg)):
         return None
     datasets, task = datasets_of(cfg), task_of(cfg)
     stated = next(filter(None, (d.get("metainfo", {}).get("classes") for d in datasets.values())), None)
     data = folder_data(root, task, wanted_boxes(cfg, start), [stated] if isinstance(stated, str) else stated)
+    remember(root, data := _keeping_the_hold_out(data, start))
     splits = _splits(datasets, data)
     train = data.split(splits["train"])
     images = [sample.path for sample in train] if task == "detect" else train.images
-    labels = [sample.labels.tolist() for sample in train] if task == "detect" else train.labels.tolist()
     return Survey(
         data,
         splits,
         _bands(cfg, images, start),
         _pixel_size(images) if task == "detect" else None,
-        pack_fingerprints(data.fingerprints("train")) if data.held_out and isinstance(images, list) else None,
-        digest([*data.names(splits["train"]), repr(labels)]),
+        record_of_training(data) if data.held_out and isinstance(images, list) else None,
+        _digest(data, f"{splits['train']}+val"),
     )

@@ -9,6 +9,7 @@ from mmengine import Config
 from r2mm.checkpoints.card import ModelCard, digest
 from r2mm.errors import UserError
 from r2mm.openmmlab.configs import AUTO, datasets_of, of_type, task_of
+from r2mm.openmmlab.datasets import subset
 from r2mm.structures.bands import Bands
 from r2mm.training.planning.card import card_for, model_input
 from r2mm.training.planning.data import attach_data
@@ -16,7 +17,8 @@ from r2mm.training.planning.facts import Machine, Say, Start, Survey
 from r2mm.training.planning.schedule import plan_batch, plan_crops, plan_epochs, plan_precision, plan_workers
 from r2mm.training.planning.sizes import plan_sizes
 
-_CHECKPOINT_SETTINGS = ("interval", "by_epoch", "save_best", "rule", "max_keep_ckpts")
+_CHECKPOINT_SETTINGS = ("interval", "save_best", "rule", "max_keep_ckpts")
+_SEEDED = {"DefaultSampler": "SeededSampler", "InfiniteSampler": "SeededInfiniteSampler"}
 
 
 @dataclass(frozen=True)
@@ -31,32 +33,41 @@ class Plan:
 
 
 def _check(cfg: Config, found: Survey | None) -> None:
-    for key in ("max_epochs", "max_iters", "val_interval"):
-        value = cfg.train_cfg.get(key, 1)
+    if missing := [key for key in ("train_cfg", "optim_wrapper") if not cfg.get(key)]:
+        raise UserError(f"the config has no {missing[0]}")
+    counts = {f"train_cfg.{key}": cfg.train_cfg.get(key, 1) for key in ("max_epochs", "max_iters", "val_interval")}
+    counts["train_dataloader.batch_size"] = cfg.train_dataloader.get("batch_size", 1)
+    for key, value in counts.items():
         if value != AUTO and not (isinstance(value, int) and value > 0):
-            raise UserError(f"train_cfg.{key} must be a whole number above 0, not {value!r}")
+            raise UserError(f"{key} must be a whole number above 0, not {value!r}")
     refused = ("boxes", "bands", "tiling") if not found else ("tiling",) if task_of(cfg) == "classify" else ()
     for key in refused:
         if cfg.get(key) not in (None, AUTO, dict(scale=AUTO, overlap=AUTO)):
             raise UserError(f"{key} is for {'detectors' if found else 'a labelled folder: give --data DIR'}")
 
 
+def _checkpoint_hook(stated: dict[str, Any], by_epoch: bool) -> dict[str, Any]:
+    for key, value in stated.items():
+        is_as_ours = {"by_epoch": value == by_epoch, "type": str(value).endswith(("CheckpointHook", "LastAndBestHook"))}
+        if key not in (*_CHECKPOINT_SETTINGS, "_scope_") and not is_as_ours.get(key, key.startswith("save_") and value):
+            raise UserError(
+                f"a run keeps last.pth and best.pth by {'epoch' if by_epoch else 'step'}, "
+                f"and cannot obey default_hooks.checkpoint.{key}={value!r}"
+            )
+    own = dict(type="LastAndBestHook", interval=1 if by_epoch else 1000, by_epoch=by_epoch)
+    return own | {key: stated[key] for key in _CHECKPOINT_SETTINGS if key in stated}
+
+
 def _plan_hooks(cfg: Config) -> None:
     hooks = cfg.setdefault("default_hooks", {})
-    stated = {"save_last": True, "save_optimizer": True, **(hooks.get("checkpoint") or {})}
-    for key, value in stated.items():
-        if key not in (*_CHECKPOINT_SETTINGS, "type", "_scope_") and not (key.startswith("save_") and value is True):
-            raise UserError(f"a run keeps last.pth and best.pth, and cannot obey default_hooks.checkpoint.{key}")
-    by_epoch = stated.get("by_epoch", True) and "max_iters" not in cfg.train_cfg
-    hooks["checkpoint"] = dict(type="LastAndBestHook", interval=1 if by_epoch else 1000)
-    hooks["checkpoint"].update({key: stated[key] for key in _CHECKPOINT_SETTINGS if key in stated}, by_epoch=by_epoch)
+    hooks["checkpoint"] = _checkpoint_hook(hooks.get("checkpoint") or {}, "max_iters" not in cfg.train_cfg)
     hooks["runtime_info"] = dict(type="HistoryHook", interval=(hooks.get("logger") or {}).get("interval", 10))
     hooks["repeatable"], hooks["norms"] = dict(type="RepeatableHook"), dict(type="FreshNormsHook")
     if cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
         for hook in of_type(cfg.get("custom_hooks"), "EMAHook"):
             hook["type"] = "SteppedEMAHook"
-    if cfg.train_dataloader.get("sampler", {}).get("type") == "DefaultSampler":
-        cfg.train_dataloader.sampler.type = "SeededSampler"
+    for sampler in of_type(cfg.train_dataloader, *_SEEDED):
+        sampler["type"] = _SEEDED[sampler["type"]]
     imports = cfg.setdefault("custom_imports", {}).get("imports", [])
     cfg.custom_imports["imports"] = list(dict.fromkeys(["r2mm", *([imports] if isinstance(imports, str) else imports)]))
 
@@ -64,11 +75,13 @@ def _plan_hooks(cfg: Config) -> None:
 def _plan_for_data(cfg: Config, found: Survey, machine: Machine, start: Start | None, say: Say) -> None:
     attach_data(cfg, found, start.checkpoint["state_dict"] if start else None, say)
     dataset, data = datasets_of(cfg)["train"], found.data
-    train, val = (data.split(found.splits.get(name, "val")) for name in ("train", "val"))
-    per_epoch = min(len(train), dataset.get("indices") or len(train))
-    resumes = bool(start and start.resumes)
+    train, val = (
+        subset(data, data.split(found.splits["train"]), dataset.get("indices")),
+        data.split(found.splits.get("val", "val")),
+    )
+    per_epoch, resumes = len(train), bool(start and start.resumes)
     if task_of(cfg) == "detect":
-        train, earlier = train[:per_epoch], start and start.card
+        earlier = start.card if start else None
         knows_the_classes = earlier and earlier.task == "detect" and set(earlier.classes) & set(data.classes)
         sized = train if any(len(sample.counted) for sample in train) else data.split(found.splits["train"])
         plan_sizes(cfg, sized, machine, earlier.input if earlier and knows_the_classes else None, resumes, say)
@@ -78,17 +91,21 @@ def _plan_for_data(cfg: Config, found: Survey, machine: Machine, start: Start | 
     if cfg.get("tiling"):
         steps = start.checkpoint.get("meta", {}).get("epoch_length") if start and resumes else None
         per_epoch = plan_crops(cfg, train, machine, steps)
+    if start and start.epochs and cfg.train_cfg.get("max_epochs") == AUTO:
+        cfg.train_cfg.max_epochs = start.epochs
     plan_epochs(cfg, per_epoch, train, val, machine, say)
 
 
 def _identity(cfg: Config, found: Survey | None, machine: Machine) -> dict[str, Any]:
     dataset = datasets_of(cfg)["train"]
     steps = [{k: v for k, v in step.items() if k != "close_last"} for step in dataset.to_dict().get("pipeline", ())]
+    optimizer = cfg.optim_wrapper.get("optimizer", {})
     return {
-        "data": found.digest if found else str(dataset.get("ann_file")),
+        "images": found.digest if found else None,
         "batch": cfg.train_dataloader.get("batch_size", 1) * machine.processes,
         "augmentation": repr(steps or cfg.model.get("augment")).replace("(", "[").replace(")", "]"),
-        "optimiser": str(cfg.optim_wrapper.get("optimizer", {}).get("type")),
+        "optimiser": str(optimizer.get("type")),
+        **{key: optimizer.get(key, "by default") for key in ("lr", "weight_decay", "momentum", "betas")},
     }
 
 
@@ -103,8 +120,8 @@ def plan(recipe: Config, found: Survey | None, machine: Machine, start: Start | 
         cfg.tiling = None
     plan_workers(cfg, machine)
     _plan_hooks(cfg)
-    if start and start.resumes and "seed" in start.checkpoint.get("meta", {}):
-        cfg.setdefault("randomness", {})["seed"] = start.checkpoint["meta"]["seed"]
+    if start and start.resumes and cfg.setdefault("randomness", {}).get("seed") is None:
+        cfg.randomness["seed"] = start.checkpoint.get("meta", {}).get("seed")
 
     described = model_input(cfg, found.bands if found else Bands())
     if found and task_of(cfg) == "detect":

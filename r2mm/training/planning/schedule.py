@@ -94,15 +94,16 @@ def plan_epochs(cfg: Config, per_epoch: int, train: Sequence, val: Sequence, mac
             times = np.clip(VALIDATION_SHARE * trained / _seen_pixels(cfg, val), 2, times)
         loop.val_interval = math.ceil(loop.max_epochs / int(times))
         say(f"validation: every {loop.val_interval} epochs")
-    for scheduler in cfg.get("param_scheduler") or ():
-        total, end = steps * loop.get("max_epochs", 0), scheduler.get("end")
+    total, schedulers = loop.get("max_iters") or steps * loop.get("max_epochs", 0), cfg.get("param_scheduler") or ()
+    for scheduler in [schedulers] if isinstance(schedulers, dict) else schedulers:
+        end = scheduler.get("end")
         warms_up = scheduler.get("start_factor", 1) < 1 and not scheduler.get("by_epoch", True)
         if end == AUTO or (warms_up and end and end > max(total / 3, 2) and total):
             scheduler["end"] = int(np.clip(total // 20, 2, 1000))
             say(f"warm-up: {scheduler['end']} of the run's {total} steps")
     for mosaic in of_type(loader, "FastMosaic"):
         if mosaic.get("close_last") == AUTO:
-            mosaic["close_last"] = loop.max_epochs // 5
+            mosaic["close_last"] = total // steps // 5
             if mosaic.get("mosaic", 1):
                 say(f"mosaic: off for the last {mosaic['close_last']} epochs")
 
