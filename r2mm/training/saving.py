@@ -52,10 +52,11 @@ def _check_same_run(runner: Any, checkpoint: dict[str, Any], source: str) -> Non
     if not _has_same_data(runner, meta, source):
         raise UserError(f"{source} was trained on other images or labels: start a new run, perhaps with --load-from")
     then, now = (dotted(one.to_plain(), _FREE) for one in (card or runner.card, runner.card))
-    earlier = meta.get("identity", {}) | {"steps an epoch": meta.get("epoch_length"), "seed": meta.get("seed")}
-    for key, value in (runner.identity | {"steps an epoch": steps, "seed": runner.seed}).items():
-        if earlier.get(key) is not None and (key != "lr" or meta["iter"] >= runner.max_iters):
-            then[key], now[key] = earlier[key], value
+    then |= {"steps an epoch": meta.get("epoch_length", steps), "seed": meta.get("seed", runner.seed)}
+    now |= {"steps an epoch": steps, "seed": runner.seed}
+    if "images" in meta.get("identity", {}):
+        free = ["lr"] if meta["iter"] < runner.max_iters else []  # while there are steps to take with it
+        then, now = dotted(meta["identity"], free) | then, dotted(runner.identity, free) | now
     for key in {**then, **now}:
         if as_tuples(then.get(key)) != as_tuples(now.get(key)):
             raise UserError(

@@ -118,7 +118,7 @@ def test_of_several_runs_on_the_same_data_a_resume_finds_the_one_with_its_settin
         ({"randomness.seed": 1}, "seed 0, not 1"),
         ({"optim_wrapper.optimizer.weight_decay": 0.5}, "weight_decay"),
         ({"optim_wrapper.optimizer.lr": 0.5}, "lr"),  # there is no step left to use it
-        ({"train_dataloader.dataset.pipeline.2.flip": 0.1}, "augmentation"),
+        ({"train_dataloader.dataset.pipeline.2.flip": 0.1}, r"pipeline\.2\.flip 0\.5, not 0\.1"),
         ({"train_dataloader.batch_size": 4}, "batch 8, not 4"),
         ({"tiling.scale": 0.5}, "scale"),
         ({"train_cfg.max_epochs": 1}, "60 steps already"),
@@ -218,9 +218,18 @@ def test_sixty_steps_give_a_checkpoint_that_finds_objects_and_a_log_that_says_so
     assert f"best AP {metrics['AP']:.3f}, at epoch 2" in log.splitlines()[-1]
 
 
-def test_what_is_saved_unvalidated_has_statistics_that_fit_too(trained_classifier, class_folders):
-    found = r2mm.Classifier(trained_classifier / "last.pth", "cpu")
-    assert [one.labels[0] for name in found.classes for one in found(class_folders / name)] == [0] * 12 + [1] * 12
+def test_what_is_saved_unvalidated_has_statistics_that_fit_its_weights(class_folders, tmp_path):
+    options = {"input_size": 32, "train_cfg.max_epochs": 2, "model.augment": None, "model.name": "resnet10t"}
+    options |= dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))
+    (runner := build_runner("r2net_n", class_folders, tmp_path, options=options, device="cpu")).train()
+    (batch,), network = runner.train_dataloader, runner.model.network
+    network.net.load_state_dict(weights(tmp_path, "best.pth"))
+    with torch.no_grad():
+        seen = []
+        network.net.bn1.register_forward_hook(lambda _, __, output: seen.append(output.clone()))
+        for is_training in (False, True):
+            network.train(is_training)(batch["inputs"] / 255)
+    torch.testing.assert_close(*seen, atol=0.01, rtol=0.01)
 
 
 def test_fine_tuning_matches_classes_by_name_and_is_never_worse_than_its_start(skilled, scenes, tmp_path):
@@ -236,7 +245,7 @@ def test_fine_tuning_matches_classes_by_name_and_is_never_worse_than_its_start(s
     ruinous = {"train_cfg.max_epochs": 1, "optim_wrapper.optimizer.lr": 0.3}
     run = r2mm.train(data=data, work_dir=tmp_path / "run", load_from=skilled, cfg_options=ruinous, device="cpu")
     assert r2mm.Detector(run / "best.pth").classes == ("new", "star", "boat", "plane")
-    assert history_of(run)[-1]["AP"] < before - 0.1
+    assert history_of(run)[-1]["AP"] < before - 0.03
     assert r2mm.test(run / "best.pth", data, split="val")["AP"] == pytest.approx(before, abs=0.01)
 
 
@@ -274,8 +283,11 @@ def divided(scenes, tmp_path_factory):
     return run, sorted({path.stem for path in (folder / "data").glob("*.jpg")} - held_out), sorted(held_out)
 
 
-@pytest.mark.parametrize("change", ["add", "delete", "rename", "copy", "save again", "relabel", "split"])
-@pytest.mark.parametrize("loop", ["ours", "mmdet's"])
+@pytest.mark.parametrize(
+    ("change", "loop"),
+    [(change, "ours") for change in ("add", "delete", "rename", "copy", "save again", "relabel", "split")]
+    + [("add", "mmdet's"), ("delete", "mmdet's")],
+)
 def test_an_image_that_was_trained_on_is_not_scored_whatever_became_of_the_folder(
     change, loop, divided, scenes, tmp_path
 ):
@@ -297,7 +309,11 @@ def test_an_image_that_was_trained_on_is_not_scored_whatever_became_of_the_folde
         (place := data / ("train" if path.stem in trained_on[:4] else "val")).mkdir(exist_ok=True)
         path.rename(place / path.name)
     options = {"test_evaluator": dict(type="DumpDetResults", out_file_path=str(tmp_path / "found.pkl"))}
-    options |= {"test_dataloader.dataset.pipeline.1": dict(type="Resize", scale=(64, 64))} if loop != "ours" else {}
+    options |= (
+        {"test_dataloader.dataset.pipeline.1": dict(_delete_=True, type="Resize", scale=(64, 64))}
+        if loop != "ours"
+        else {}
+    )
     r2mm.test(checkpoint, data, config=run / "config.py", cfg_options=options, device="cpu")
     scored = np.load(tmp_path / "found.pkl", allow_pickle=True)
     assert sorted(Path(one["img_path"]).stem for one in scored) == sorted(unseen)

@@ -134,7 +134,8 @@ def test_a_mean_and_std_reach_training_prediction_and_exports(scenes):
         "type='RandomFlip', prob=0.5, direction='vertical'",
         "type='RandomErasing', n_patches=1, ratio=0.1",
         "type='Albu', transforms=[dict(type='VerticalFlip')], keymap=dict(img='image', gt_bboxes='bboxes'), "
-        "bbox_params=dict(type='BboxParams', format='pascal_voc', label_fields=['gt_bboxes_labels', 'gt_ignore_flags'])",
+        "bbox_params=dict(type='BboxParams', format='pascal_voc', "
+        "label_fields=['gt_bboxes_labels', 'gt_ignore_flags'])",
     ],
     ids=lambda step: step.split("'")[1],
 )
@@ -230,9 +231,11 @@ def test_mpis_variables_and_dist_cfg_start_the_process_group(monkeypatch):
 def test_mmdets_own_tools_test_and_train_with_a_runs_config(sixty_steps, root):
     run, tools = Path(shutil.copytree(sixty_steps, "run")), Path(mmdet.__file__).parent / ".mim/tools"
     few = ["--cfg-options", "train_cfg.max_epochs=1", "train_dataloader.dataset.tiling.crops=8"]
-    commands = [["test.py", "run/config.py", "run/last.pth", *more] for more in (["--work-dir", "plain"], ["--tta"])]
-    commands += [["train.py", "run/config.py", "--work-dir", "again", *few]]
-    program = f"import runpy, sys\nfor sys.argv in {commands}: runpy.run_path({str(tools)!r} + '/' + sys.argv[0], run_name='__main__')"
+    commands = [
+        [f"{tools}/test.py", "run/config.py", "run/last.pth", *more] for more in (["--work-dir", "plain"], ["--tta"])
+    ]
+    commands += [[f"{tools}/train.py", "run/config.py", "--work-dir", "again", *few]]
+    program = f"import r2mm, runpy, sys\nfor sys.argv in {commands}: runpy.run_path(sys.argv[0], run_name='__main__')"
     before, env = contents(run), os.environ | dict(PYTHONPATH=str(root), CUDA_VISIBLE_DEVICES="")
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-3000:]

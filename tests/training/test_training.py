@@ -10,7 +10,7 @@ from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmdet.registry import MODELS
 from mmengine import Config, init_default_scope
 from PIL import Image
-from running import At, history_of, interrupt, renamed, weights
+from running import At, interrupt, renamed, weights
 
 import r2mm
 from r2mm.checkpoints.files import read_checkpoint

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from mmengine import Config
 
-from r2mm.checkpoints.card import ModelCard, digest
+from r2mm.checkpoints.card import ModelCard, digest, plain
 from r2mm.errors import UserError
-from r2mm.openmmlab.configs import AUTO, datasets_of, of_type, task_of
+from r2mm.openmmlab.configs import AUTO, datasets_of, dotted, of_type, task_of
 from r2mm.openmmlab.datasets import subset
 from r2mm.structures.bands import Bands
 from r2mm.training.planning.card import card_for, model_input
@@ -97,15 +97,14 @@ def _plan_for_data(cfg: Config, found: Survey, machine: Machine, start: Start | 
 
 
 def _identity(cfg: Config, found: Survey | None, machine: Machine) -> dict[str, Any]:
-    dataset = datasets_of(cfg)["train"]
-    steps = [{k: v for k, v in step.items() if k != "close_last"} for step in dataset.to_dict().get("pipeline", ())]
+    pipeline = dict(enumerate(datasets_of(cfg)["train"].get("pipeline", ())))
     optimizer = cfg.optim_wrapper.get("optimizer", {})
     return {
         "images": found.digest if found else None,
         "batch": cfg.train_dataloader.get("batch_size", 1) * machine.processes,
-        "augmentation": repr(steps or cfg.model.get("augment")).replace("(", "[").replace(")", "]"),
+        **plain(dotted(dict(pipeline=pipeline, augment=cfg.model.get("augment")), ["close_last"])),
         "optimiser": str(optimizer.get("type")),
-        **{key: optimizer.get(key, "by default") for key in ("lr", "weight_decay", "momentum", "betas")},
+        **{key: optimizer.get(key) for key in ("lr", "weight_decay", "momentum", "betas")},
     }
 
 
