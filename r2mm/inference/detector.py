@@ -1,6 +1,6 @@
 """``Detector``: the one path from an image to its objects, for prediction, validation and testing alike."""
 
-import math
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from r2mm.data.windows import windows
 from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
 from r2mm.inference.predictors import Plane, Predictor, Source, ahead, batched
+from r2mm.inference.probing import LEAST_SCORE, is_decisive
 from r2mm.inference.scale import Scale, find_scale, known_scale
 from r2mm.inference.selection import Counting, Selection
 from r2mm.inference.tiles import merge_tiles
@@ -25,8 +26,7 @@ from r2mm.structures.boxes import BOX_TYPES
 from r2mm.structures.thresholds import Thresholds
 
 MAX_WINDOW = 6144  # image pixels that are read at once from a scene
-MAX_SCALE = 16
-PROBE_SIDE, PROBES_A_SIDE, PROBED_OBJECTS = 320, 3, 5
+LIMITS = {"min_score": (0, 1), "iou": (0, 1), "scale": (1e-4, 16)}
 
 
 @dataclass
@@ -38,17 +38,13 @@ class Tile:
 
 @dataclass
 class Job:
-    """An image that is ready as one tile, or else still to be read."""
+    """An image, with its ``tile`` if it is ready as one. ``is_guess`` says that its result must confirm the scale."""
 
+    view: View
     plane: Plane
     scale: Scale | None
+    is_guess: bool
     tile: Tile | None = None
-    view: View | None = None
-
-
-def _check(name: str, value: Any, low: float, high: float) -> None:
-    if value is not None and not (isinstance(value, Real) and low <= float(value) <= high):
-        raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
 
 
 class Detector(Predictor[Detections]):
@@ -71,11 +67,13 @@ class Detector(Predictor[Detections]):
         scale: float | None = None,
         **kwargs: Any,
     ) -> None:
-        _check("min_score", min_score, 0, 1)
-        _check("iou", iou, 0, 1)
-        _check("scale", scale, 1e-4, MAX_SCALE)
-        super().__init__(model, *args, **kwargs)
         self.min_score, self.iou, self.scale = min_score, iou, scale
+        for name, (low, high) in LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and low <= float(value) <= high):
+                raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+        super().__init__(model, *args, **kwargs)
+        self._probing = Counting(Thresholds((LEAST_SCORE,) * len(self.classes), 0.5), 300)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -98,22 +96,25 @@ class Detector(Predictor[Detections]):
         """As ``stream``, but with a result for each way of selecting, from one pass through the network."""
         return self._stream(sources, partial(self._predict, ways))
 
-    def _prepare(self, view: View, plane: Plane) -> Job:
-        size = view.width, view.height
-        given = Scale(self.scale, "as it was given") if self.scale else None
-        scale = given or known_scale(self.card.input, *size, self.card.input.pixel_size and view.raster.pixel_size)
-        if scale and len(grid := self._windows(view, scale.value)[0]) == 1:
-            return Job(plane, scale, self._tile(view, scale.value, grid[0]))
-        return Job(plane, scale, view=view)
-
-    def _windows(self, view: View, scale: float) -> tuple[np.ndarray, float]:
+    def tiling(self, view: View, scale: float) -> tuple[np.ndarray, float]:
         """The tiles' windows and their overlap, in the image's pixels."""
         described = self.card.input
-        side = math.floor(max(described.tile, described.size) / scale + 1e-6)
-        if view.raster.is_windowed:
-            side = min(side, max(MAX_WINDOW, math.ceil(described.size / scale)))
-        overlap = min(described.overlap / scale, side / 2)
-        return windows(view.width, view.height, side, overlap), overlap
+        shortest, longest = (max(int(side / scale + 1e-6), 2) for side in (described.size, described.tile))
+        longest = max(min(longest, MAX_WINDOW) if view.raster.is_windowed else longest, shortest)
+        overlap = min(described.overlap / scale, longest / 2)
+        return windows(view.width, view.height, longest, overlap, shortest), overlap
+
+    def _prepare(self, view: View, plane: Plane) -> Job:
+        described, size = self.card.input, (view.width, view.height)
+        given = Scale(self.scale, f"its scale is {self.scale:.3g}, as given") if self.scale else None
+        scale = given or known_scale(described, *size, described.pixel_size and view.raster.pixel_size)
+        if is_guess := not scale and not described.image_sides:
+            scale = Scale(described.scale_for(*size))
+        job = Job(view, plane, scale, is_guess)
+        if scale and len(grid := self.tiling(view, scale.value)[0]) == 1:
+            job.tile = self._tile(view, scale.value, grid[0])
+            job.view = copy.copy(view)  # without its decoded pixels, as several jobs wait
+        return job
 
     def _tile(self, view: View, scale: float, window: np.ndarray) -> Tile:
         if (pixels := view.read_if_any(tuple(window.tolist()))) is None:
@@ -122,31 +123,42 @@ class Detector(Predictor[Detections]):
         return Tile(window, canvas, scaling(1, window[:2]) @ np.linalg.inv(to_canvas))
 
     def _predict(self, ways: Sequence[Selection], jobs: list[Job]) -> list[list[Detections] | UserError]:
-        whole = iter(self._detect([job.tile for job in jobs if job.tile], ways))
+        with_check = [*ways, self._probing] if any(job.is_guess for job in jobs) else ways
+        whole = iter(self._detect([job.tile for job in jobs if job.tile], with_check))
         results: list[list[Detections] | UserError] = []
         for job in jobs:
-            (view, job.view), scale = (job.view, None), job.scale  # a large image is let go as soon as it is done
             try:
-                if view is None:
-                    found = next(whole)
-                else:
-                    scale = scale or find_scale(self.card.input, view.width, view.height, partial(self._evidence, view))
-                    found = self._in_tiles(view, scale.value, ways)
+                (scale, reason), found = self._finish(job, ways, next(whole) if job.tile else None)
             except UserError as error:
                 results.append(error)
                 continue
-            value, reason = scale or Scale(1)
-            facts = dict(classes=self.classes, scale=value, scale_reason=reason, plane=job.plane, bands=self.bands)
-            results.append([replace(one, **facts) for one in found])  # type: ignore[arg-type]
+            facts: dict[str, Any] = dict(classes=self.classes, plane=job.plane, bands=self.bands)
+            results.append([replace(one, scale=scale, scale_reason=reason, **facts) for one in found[: len(ways)]])
         return results
 
+    def _finish(
+        self, job: Job, ways: Sequence[Selection], found: list[Detections] | None
+    ) -> tuple[Scale, list[Detections]]:
+        """``found`` is what the job's one tile showed, if it has one."""
+        view, scale, seen = copy.copy(job.view), job.scale, {}  # what the copy decodes is let go when this ends
+        if scale and job.is_guess:
+            found = found or self._in_tiles(view, scale.value, [*ways, self._probing])
+            if is_decisive(found[-1]):
+                return scale, found
+            scale, seen = None, {scale.value: found[-1]}
+        scale = scale or find_scale(self.card.input, view.width, view.height, partial(self._look, view), seen)
+        return scale, found if found and scale == job.scale else self._in_tiles(view, scale.value, ways)
+
     def _each_tile(self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]) -> Iterator[list]:
-        count = max(int(self.batch_pixels / ((grid[0, 2:] - grid[0, :2]).prod() * scale**2)), 1)
-        for tiles in batched(ahead(partial(self._tile, view, scale), grid, count), count):
+        count = int(np.clip(self.batch_pixels / ((grid[0, 2:] - grid[0, :2]).prod() * scale**2), 1, 256))
+        for tiles in batched(ahead(partial(self._tile, view, scale), grid, min(count, 4)), count):
             yield from self._detect(tiles, ways)
 
+    def _look(self, view: View, scale: float, grid: np.ndarray) -> list[Detections]:
+        return [found for (found,) in self._each_tile(view, scale, grid, [self._probing])]
+
     def _in_tiles(self, view: View, scale: float, ways: Sequence[Selection]) -> list[Detections]:
-        (grid, overlap), found = self._windows(view, scale), []
+        (grid, overlap), found = self.tiling(view, scale), []
         for one in self._each_tile(view, scale, grid, ways):
             found.append(one)
             if self.progress and len(grid) > 1:
@@ -155,14 +167,6 @@ class Detector(Predictor[Detections]):
             merge_tiles([one[i] for one in found], grid, overlap, scale, way.BY_CLASS) for i, way in enumerate(ways)
         ]
 
-    def _evidence(self, view: View, scale: float) -> float:
-        """The mean of the best scores in a few windows, none of them of an object that its window cuts."""
-        side = math.ceil(max(self.card.input.size, PROBE_SIDE) / scale - 1e-6)
-        grid = windows(view.width, view.height, side, 0, PROBES_A_SIDE)
-        way = Counting(Thresholds((0.05,) * len(self.classes), 0.5), PROBED_OBJECTS * 20)
-        best = [one.scores[:PROBED_OBJECTS] for (one,) in self._each_tile(view, scale, grid, [way])]
-        return float(np.sort(np.concatenate(best))[-PROBED_OBJECTS:].sum() / PROBED_OBJECTS)
-
     def _detect(self, tiles: list[Tile], ways: Sequence[Selection]) -> list[list[Detections]]:
         """For each tile and each way, what it shows, in the image's pixels."""
         kind, least = BOX_TYPES[self.card.box_type], min(way.min_score for way in ways)
@@ -170,7 +174,7 @@ class Detector(Predictor[Detections]):
         if hasattr(self.run, "set_limits"):
             self.run.set_limits(least, max(way.limit or 0 for way in ways) if all(w.limit for w in ways) else None)
         # Only equal shapes share a batch: further padding would make a result depend on its neighbours.
-        by_shape = defaultdict(dict)  # type: ignore[var-annotated]
+        by_shape: dict[tuple, dict[int, np.ndarray]] = defaultdict(dict)
         for index, tile in enumerate(tiles):
             if tile.canvas is not None:
                 by_shape[tile.canvas.shape][index] = tile.canvas

@@ -1,6 +1,6 @@
 """What ``Detector`` and ``Classifier`` share: from files or arrays to results, in batches and in constant memory."""
 
-import copy
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
-from PIL.Image import Image
 
 from r2mm.checkpoints.card import ModelCard
 from r2mm.data.images import Raster, View, list_images, open_image
@@ -52,14 +51,25 @@ def _with_chosen(bands: Bands, chosen: str | Sequence[int] | None) -> Bands:
     return replace(bands, chosen=numbers)
 
 
-def _planes(sources: Iterable[Source]) -> Iterator[tuple[Raster | View | UserError, Plane]]:
+def _images(sources: Source | Iterable[Source]) -> Iterator[Source]:
+    """Each image of an image, a folder, a batch, or several images and folders."""
+    if not isinstance(sources, Iterable) or isinstance(sources, str | bytes) or getattr(sources, "ndim", 4) < 4:
+        sources = [sources]
     for source in sources:
+        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+            yield from list_images(Path(source))
+        elif hasattr(source, "ndim") and not isinstance(sources, list | tuple):
+            # A generator may fill the same array again while this one waits for its batch.
+            yield source.detach().clone() if hasattr(source, "clone") else source.copy()
+        else:
+            yield source
+
+
+def _planes(sources: Source | Iterable[Source]) -> Iterator[tuple[Raster | View | UserError, Plane]]:
+    for source in _images(sources):
         if isinstance(source, View):
             yield source, {}
             continue
-        if not isinstance(sources, Sequence) and (isinstance(source, Image) or hasattr(source, "ndim")):
-            # A generator may fill the same array again while this one waits for its batch.
-            source = source.detach().clone() if hasattr(source, "clone") else copy.deepcopy(source)
         try:
             raster = open_image(source)
         except UserError as error:
@@ -107,10 +117,7 @@ class Predictor(Generic[Result]):
 
     def __call__(self, images: Source | Iterable[Source]) -> list[Result]:
         """One result for each image, or each plane of a stack, given an image, a folder or several images."""
-        if isinstance(images, str | Path) and Path(images).is_dir():
-            images = list_images(images)
-        single = isinstance(images, str | Path | Image | Raster | View) or getattr(images, "ndim", 4) < 4
-        return list(raising(self.stream([images] if single else images)))
+        return list(raising(self.stream(images)))
 
     def read(self, source: Source) -> np.ndarray:
         """An image's own values, ``(height, width, bands)``. They give the same result as its file."""

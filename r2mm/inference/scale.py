@@ -1,18 +1,21 @@
 """The scale at which to see an image: one of another size may be a wider field, or the same one in more pixels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from r2mm.inference.detections import Detections
+from r2mm.inference.probing import CLEAR, Look, Probe, Sight, is_decisive
 from r2mm.structures.inputs import ModelInput
 
-ALIKE = 1.3  # sizes within this factor are like those of training, which zooms about as far
-UNRECORDED_SIDES = (0.75, 2.5)  # of the input size: what counts as alike where a card has no sizes
-MOST_SHRINKING, MOST_ENLARGING = 8, 4
-LEAD = 1.1  # by which an unlikely scale's evidence must beat a likely one's
-LEAST_EVIDENCE = 0.25
+ALIKE = 1.2  # sizes within this factor are like those of training, which zooms at least as far
+MOST_SHRINKING, MOST_ENLARGING, HALF_STEP = 8, 4, 2**0.5
+PROBE_SIDE, WIDE_SPREAD = 256, 6
+# The odds of a scale between the two likely ones, and of any other, against those.
+BETWEEN, BEYOND = 0.75, 0.5
+FAINT = 0.1  # a strength below which nothing was seen
 
 
 class Scale(NamedTuple):
@@ -28,39 +31,66 @@ def _native_scale(model: ModelInput, width: int, height: int) -> float:
 
 def known_scale(model: ModelInput, width: int, height: int, pixel_size: float | None) -> Scale | None:
     """The scale, unless only the network can tell."""
-    long, usual = max(width, height), model.scale_for(width, height)
+    usual = model.scale_for(width, height)
     if model.pixel_size and pixel_size:
         value = _native_scale(model, width, height) * pixel_size / model.pixel_size
         if 1 / ALIKE < value / usual < ALIKE:
             return Scale(usual)
-        if value < MOST_ENLARGING * max(usual, 1):  # beyond that, one of the files has its units wrong
+        if 1e-3 < value / usual and value < MOST_ENLARGING * max(usual, 1):  # or a file has its units wrong
             return Scale(value, f"its pixels measure {pixel_size:.3g} m, and training's {model.pixel_size:.3g} m")
-    if model.image_sides:
-        alike = model.image_sides[0] / ALIKE <= long <= model.image_sides[2] * ALIKE
+    if model.image_sides and model.image_sides[0] / ALIKE <= max(width, height) <= model.image_sides[2] * ALIKE:
+        return Scale(usual)
+    return None
+
+
+def _refined(probe: Probe, best: Sight) -> float:
+    """Steps of 2 can miss the best scale by enough to lose objects."""
+    if best.strength < CLEAR:
+        return best.scale
+    return probe.best({best.scale / HALF_STEP: BETWEEN, best.scale: 1, best.scale * HALF_STEP: BETWEEN}).scale
+
+
+def _with_sizes(probe: Probe, native: float, same_field: float) -> float | None:
+    """Two scales are likely. ``None`` if nothing is clear at any."""
+    least, most = native / MOST_SHRINKING, native * MOST_ENLARGING
+    last = float(np.clip(same_field, least, most))
+    likely = {native: 1.0} | ({same_field: 1.0} if last == same_field else {})
+    if same_field < native:  # most large images are wider fields, which a few scales are enough to show
+        nearby = {scale: BETWEEN for scale in (native / 2, native / HALF_STEP) if scale > ALIKE * same_field}
+        if (best := probe.best(nearby | likely)).scale == native and is_decisive(best.found):
+            return native
+    steps = np.geomspace(native, last, math.ceil(abs(math.log2(last / native)) - 1e-6) + 1).tolist()
+    between = dict.fromkeys(steps, BETWEEN) | likely
+    beyond = {scale: BEYOND for scale in (min(steps) / 2, max(steps) * 2) if least <= scale <= most}
+    best = probe.best(beyond | between)
+    if best.strength < CLEAR and best.scale != native:
+        best = probe.best(between, WIDE_SPREAD)
+    return _refined(probe, best) if best.strength >= FAINT else None
+
+
+def _without_sizes(probe: Probe, model: ModelInput, usual: float) -> float:
+    """Training may have shrunk its images by any factor, but hardly enlarged them."""
+    if model.scale:
+        others = [usual * factor for factor in (1 / 8, 1 / 4, 1 / 2, 2)]
     else:
-        alike = bool(model.scale) or UNRECORDED_SIDES[0] <= long / model.size <= UNRECORDED_SIDES[1]
-    return Scale(usual) if alike else None
+        others = [scale for power in range(7) if (scale := 0.5**power) >= min(usual, 1) / 2]
+    odds = {scale: BEYOND for scale in others if not 1 / ALIKE < scale / usual < ALIKE} | {usual: 1.0}
+    best = probe.best(odds)
+    if best.strength < CLEAR and not model.scale:
+        best = probe.best(odds, WIDE_SPREAD)
+    return usual if best.scale == usual or best.strength < CLEAR / 2 else _refined(probe, best)
 
 
-def _ladder(first: float, last: float) -> list[float]:
-    """Both ends, and steps of at most √2 between them."""
-    return np.geomspace(first, last, math.ceil(abs(math.log2(last / first)) * 2 - 1e-6) + 1).tolist()
-
-
-def find_scale(model: ModelInput, width: int, height: int, evidence: Callable[[float], float]) -> Scale:
-    """The scale at which the network is surest of what it sees, with the benefit of the doubt for the likely ones."""
-    long, native = max(width, height), _native_scale(model, width, height)
-    if model.image_sides:
-        same_field = native * model.image_sides[1] / long
-        ladder = _ladder(native, float(np.clip(same_field, native / MOST_SHRINKING, native * MOST_ENLARGING)))
-        reasons = {native: f"a {'wider' if same_field < native else 'narrower'} field than training's"}
-        if math.isclose(ladder[-1], same_field):
-            reasons[ladder[-1]] = f"a field like training's, in {'more' if same_field < native else 'fewer'} pixels"
-    else:
-        ladder = _ladder(native, 1.0 if native < 1 else 0.25)
-        reasons = {native: "a field like training's, in another number of pixels"}
-    found = {value: evidence(value) for value in (native, *ladder[1:])}
-    best = max(found, key=lambda value: found[value] * (LEAD if value in reasons else 1))
-    if found[best] < LEAST_EVIDENCE:
-        return Scale(native, f"nothing is clear at any scale, so it is taken as {reasons[native]}")
-    return Scale(best, f"it looks like {reasons.get(best, 'another field, at another magnification')}")
+def find_scale(model: ModelInput, width: int, height: int, look: Look, whole: Mapping[float, Detections]) -> Scale:
+    """The scale at which the network sees the most, with the benefit of the doubt for the likely ones."""
+    native, probe = _native_scale(model, width, height), Probe(look, width, height, max(model.size, PROBE_SIDE), whole)
+    if not model.image_sides:
+        value = _without_sizes(probe, model, native)
+        return Scale(value, "" if value == native else f"it is seen better at scale {value:.3g} than at {native:.3g}")
+    same_field = native * model.image_sides[1] / max(width, height)
+    field, pixels = ("wider", "more") if same_field < native else ("narrower", "fewer")
+    kinds = {native: f"a {field} field than training's", same_field: f"a field like training's in {pixels} pixels"}
+    if (found := _with_sizes(probe, native, same_field)) is None:
+        return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]} (scale {native:.3g})")
+    kind = kinds.get(found, "another field than training's, at another magnification")
+    return Scale(found, f"it looks like {kind} (scale {found:.3g})")

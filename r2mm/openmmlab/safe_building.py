@@ -37,8 +37,9 @@ def _check_names(config: Any, source: object) -> None:
     if isinstance(config, Mapping):
         if config.get("_scope_", "mmdet") != "mmdet":
             raise _refusal(source, config["_scope_"])
-        if isinstance(config.get("nms"), Mapping) and config["nms"].get("type", "nms") not in ("nms", "soft_nms"):
-            raise _refusal(source, config["nms"]["type"])
+        for nms in (config.get("nms"), config.get("nms_cfg")):
+            if isinstance(nms, Mapping) and nms.get("type", "nms") not in ("nms", "soft_nms"):
+                raise _refusal(source, nms["type"])
         if not str(config.get("type", "none")).removeprefix("mmdet.").isidentifier():
             raise _refusal(source, config["type"])
         config = list(config.values())

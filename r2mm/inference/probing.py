@@ -1,0 +1,89 @@
+"""Let the network say at which scale it sees an image best, from a few windows at each."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from r2mm.data.windows import windows_around
+from r2mm.inference.detections import Detections
+from r2mm.structures.instances import joined
+
+Look = Callable[[float, np.ndarray], Iterable[Detections]]  # what each xyxy window shows at a scale
+LEAST_SCORE = 0.05  # of what a look must report
+CLEAR = 1.0  # a ``strength``, as of two objects that score 0.85
+DECISIVE = 0.58  # on BCCD, models reach 0.63 to 0.66 at their own scale, and 0.34 to 0.5 at half or twice that
+FOLLOWED = 3  # objects of the best scale so far, at which the next one takes a look too
+
+
+def is_decisive(found: Detections) -> bool:
+    """Whether the scores are mostly high or nothing. At a wrong scale, many are middling."""
+    return bool(np.square(found.scores).sum() > DECISIVE * (found.scores.sum() + 0.5))
+
+
+def _evidence(found: Detections) -> np.ndarray:
+    """Each object's. Weighed by size, neither the parts of an object nor one blob for a crowd outweigh the truth."""
+    return found.scores.astype(float) ** 4 * np.sqrt(found.shapes.areas)
+
+
+@dataclass
+class Sight:
+    """What each of the ``windows`` showed at a scale."""
+
+    scale: float
+    windows: np.ndarray
+    shown: list[Detections]
+
+    @property
+    def found(self) -> Detections:
+        return joined(self.shown)
+
+    @property
+    def strength(self) -> float:
+        return float((self.found.scores.astype(float) ** 4).sum())
+
+    def evidence_in(self, windows: np.ndarray) -> float:
+        """Its own windows may overlap, so the best one speaks for each of these."""
+        return sum(max(_evidence(one) @ one.shapes.share_inside(window) for one in self.shown) for window in windows)
+
+
+class Probe:
+    """Windows have a ``side`` in the network's pixels. Their places turn with the image, so the answer stays.
+
+    ``whole`` is what the whole image has already shown, by scale.
+    """
+
+    def __init__(self, look: Look, width: int, height: int, side: int, whole: Mapping[float, Detections]) -> None:
+        self.look, self.size, self.side, self.whole = look, np.array([width, height]), side, whole
+        self._seen: dict[tuple, Detections] = {}
+
+    def best(self, odds: Mapping[float, float], spread: int = 2) -> Sight:
+        """The best of these scales, its evidence weighed by its odds. Each has ``spread``² windows or more.
+
+        From coarse to fine, each scale meets the best so far on the same ground, which includes that one's best
+        objects. So it does not matter that a coarse scale sees more of the image, or that most of it is empty.
+        """
+        scales = sorted(odds)
+        best = self._sight(scales[0], spread)
+        for scale in scales[1:]:
+            finer = self._sight(scale, spread, best.found)
+            if finer.evidence_in(finer.windows) * odds[scale] >= best.evidence_in(finer.windows) * odds[best.scale]:
+                best = finer
+            elif best.strength >= CLEAR and scale > 1.9 * best.scale:
+                break
+        return best
+
+    def _sight(self, scale: float, spread: int, earlier: Detections | None = None) -> Sight:
+        if scale in self.whole:
+            return Sight(scale, np.array([[0, 0, *self.size]]), [self.whole[scale]])
+        side, steps = math.ceil(self.side / scale), (np.arange(spread) - (spread - 1) / 2) / spread
+        windows = windows_around(np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2) * self.size, *self.size, side)
+        for one in earlier[np.argsort(-_evidence(earlier))[:FOLLOWED]] if earlier else ():
+            if max(one.shapes.share_inside(window)[0] for window in windows) < 0.5:
+                around = windows_around(one.shapes.centers - self.size / 2, *self.size, side)
+                windows = np.unique(np.vstack([windows, around]), axis=0)
+        keys = [(scale, *window) for window in windows.tolist()]
+        if new := [key for key in keys if key not in self._seen]:
+            self._seen.update(zip(new, self.look(scale, np.array([key[1:] for key in new])), strict=True))
+        return Sight(scale, windows, [self._seen[key] for key in keys])
