@@ -15,7 +15,7 @@ def resize(image: np.ndarray, width: int, height: int, exact: bool = False) -> n
     method = cv2.INTER_AREA if width <= image.shape[1] and height <= image.shape[0] else cv2.INTER_LINEAR
     dtype = np.float32 if exact else image.dtype
     # OpenCV averages four bands at most, and a large image has room in float32 for one.
-    step = 1 if exact and image.size > 2**24 else 4
+    step = 1 if exact and image.size > 2**26 else 4
     parts = (np.ascontiguousarray(image[..., i : i + step], dtype) for i in range(0, image.shape[2], step))
     resized = [np.atleast_3d(cv2.resize(part, (width, height), interpolation=method)) for part in parts]
     return resized[0] if len(resized) == 1 else np.dstack(resized)

@@ -25,7 +25,8 @@ from r2mm.structures.affine import scaling
 from r2mm.structures.boxes import BOX_TYPES
 from r2mm.structures.thresholds import Thresholds
 
-MAX_WINDOW = 6144  # image pixels that are read at once from a scene
+MAX_WINDOW = 4608  # the side, in its own pixels, of what is read at once from a scene
+PIXELS_AHEAD = 25_000_000  # of an image, that threads may be reading and resizing
 LIMITS = {"min_score": (0, 1), "iou": (0, 1), "scale": (1e-4, 16)}
 
 
@@ -99,7 +100,9 @@ class Detector(Predictor[Detections]):
     def tiling(self, view: View, scale: float) -> tuple[np.ndarray, float]:
         """The tiles' windows and their overlap, in the image's pixels."""
         described = self.card.input
-        shortest, longest = (max(int(side / scale + 1e-6), 2) for side in (described.size, described.tile))
+        # A network that only ever saw whole images misses objects on a larger canvas: 18% of BCCD's at four times.
+        sides = described.size, described.tile if described.scale else described.size
+        shortest, longest = (max(int(side / scale + 1e-6), 2) for side in sides)
         longest = max(min(longest, MAX_WINDOW) if view.raster.is_windowed else longest, shortest)
         overlap = min(described.overlap / scale, longest / 2)
         return windows(view.width, view.height, longest, overlap, shortest), overlap
@@ -150,8 +153,10 @@ class Detector(Predictor[Detections]):
         return scale, found if found and scale == job.scale else self._in_tiles(view, scale.value, ways)
 
     def _each_tile(self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]) -> Iterator[list]:
-        count = int(np.clip(self.batch_pixels / ((grid[0, 2:] - grid[0, :2]).prod() * scale**2), 1, 256))
-        for tiles in batched(ahead(partial(self._tile, view, scale), grid, min(count, 4)), count):
+        pixels = int((grid[0, 2:] - grid[0, :2]).prod())
+        count = int(np.clip(self.batch_pixels / (pixels * scale**2), 1, 256))
+        depth = int(np.clip(PIXELS_AHEAD / pixels, 1, 2 * count))
+        for tiles in batched(ahead(partial(self._tile, view, scale), grid, depth), count):
             yield from self._detect(tiles, ways)
 
     def _look(self, view: View, scale: float, grid: np.ndarray) -> list[Detections]:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from r2mm.layers.kernels.routes import ROUTES, Routes
 from r2mm.models.classifiers.base import StagedClassifier
 from r2mm.models.detector import DenseDetector
 from r2mm.models.normalized import Normalized
+from r2mm.structures.boxes import BOX_TYPES
 from r2mm.structures.inputs import MULTIPLE
 
 FORMATS = ("onnx", "pt2", "safetensors")
@@ -99,8 +101,13 @@ def _difference(network: nn.Module, run: Callable[[Tensor], Any], card: ModelCar
     noise = torch.rand(3, card.input.bands.channels, 12, 12, generator=torch.Generator().manual_seed(0))
     images = nn.functional.interpolate(noise, shape, mode="bilinear")
     expected, found = (out if isinstance(out, list | tuple) else [out] for out in (network(images), run(images)))
-    errors = ((torch.as_tensor(b) - a).abs().max() / a.abs().max() for a, b in zip(expected, found, strict=True))
-    return float(torch.stack(list(errors)).max())
+    pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(expected, found, strict=True)]
+    if card.box_type == "upright":
+        return float(np.max([np.abs(b - a).max() / np.abs(a).max() for a, b in pairs]))
+    # Equal boxes may have other numbers, and where a point sees no direction at all, rounding decides its angle.
+    a, b = (np.hstack([boxes.bounds, boxes.sides]) for boxes in map(BOX_TYPES[card.box_type], pairs[0]))
+    boxes_error = np.quantile(np.abs(b - a).max(1), 0.99) / np.abs(a).max()
+    return float(np.maximum(boxes_error, np.abs(pairs[1][1] - pairs[1][0]).max() / pairs[1][0].max()))
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ class ModelInput:
         crop: The share of the short side that a classifier sees.
         scale: The network's pixels for each of the image's. If ``None``, images are fitted to ``size``.
         multiple: What the sides of a detector's input must be multiples of.
-        tile: The longest side, in the network's pixels, that runs in one piece.
+        tile: The longest side, in the network's pixels, that runs in one piece at a ``scale``. Without one, ``size``.
         overlap: Of tiles, in the network's pixels.
         image_sides: The least, median and greatest long side of the images that the run had.
         pixel_size: Of those images, in metres, where their files agree on one.

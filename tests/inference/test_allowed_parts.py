@@ -30,8 +30,9 @@ GUARDED = {("batched_nms", "eval")}  # safe_building lets only 'nms' and 'soft_n
 
 
 @cache
-def parsed(function):
-    return ast.parse(textwrap.dedent(inspect.getsource(function)))
+def calls_in(function):
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    return [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
 def unsafe_calls(part):
@@ -46,7 +47,7 @@ def unsafe_calls(part):
             members = (getattr(m, "__func__", getattr(m, "fget", m)) for n, m in vars(item).items() if n not in NEVER_CALLED)
             waiting += [*item.__bases__, *(m for m in members if inspect.isfunction(m) and m.__code__.co_filename[0] != "<")]
             continue
-        for call in (node.func for node in ast.walk(parsed(item)) if isinstance(node, ast.Call)):
+        for call in calls_in(item):
             name, is_method = getattr(call, "id", None) or getattr(call, "attr", None), isinstance(call, ast.Attribute)
             if name in UNSAFE and not (is_method and name in ("eval", "compile")):
                 found.add((item.__name__, name))
@@ -93,8 +94,11 @@ def test_mmdets_common_detectors_are_built_from_a_file(name):
 
 def test_a_stock_detectors_checkpoint_predicts(tmp_path, scenes):
     card = stock_card("rtmdet/rtmdet_tiny_8xb32-300e_coco")
-    torch.save({"r2mm": card.to_plain(), "state_dict": build_network(card, "").state_dict()}, tmp_path / "stock.pth")
-    (found,) = r2mm.Detector(tmp_path / "stock.pth", "cpu", min_score=0.001)(scenes / "test/test_0000.jpg")
+    state = build_network(card, "").state_dict()
+    for level in range(3):
+        state[f"bbox_head.rtm_reg.{level}.bias"].fill_(1)  # or the boxes have no area
+    torch.save({"r2mm": card.to_plain(), "state_dict": state}, tmp_path / "stock.pth")
+    (found,) = r2mm.Detector(tmp_path / "stock.pth", "cpu", scale=1)(scenes / "test/test_0000.jpg")
     assert len(found) and found.boxes.min() >= 0 and found.boxes.max() <= 96
 
 

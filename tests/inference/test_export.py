@@ -4,13 +4,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from networks import assert_same_objects, texture, write_model
 
 import r2mm
 from r2mm.data.images import read_image
 from r2mm.errors import UserError
-from r2mm.evaluation.testing import run_test
-from r2mm.inference import export as exporting
-from r2mm.inference.export import export
 from r2mm.inference.loading import load_network
 
 EXACT = "sbdet_n_exact_bccd"
@@ -18,8 +16,7 @@ EXACT = "sbdet_n_exact_bccd"
 
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
-    export(trained / "last.pth", path := tmp_path_factory.mktemp("export") / "model.onnx")
-    return path
+    return r2mm.export(trained / "last.pth", out=tmp_path_factory.mktemp("export") / "model.onnx")
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
@@ -38,14 +35,14 @@ def test_an_export_describes_itself_and_scores_the_same(exported, trained, scene
     assert json.loads(metadata["preprocessing"])["input_size"] == 64
     assert str(root).encode() not in exported.read_bytes()
     scores = [
-        run_test(path, data=scenes, work_dir=exported.parent, device="cpu")["AP"]
+        r2mm.test(path, data=scenes, work_dir=exported.parent, device="cpu")["AP"]
         for path in (exported, trained / "last.pth")
     ]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
 def test_the_exact_detector_as_a_program_of_any_size(tmp_path):
-    export(EXACT, tmp_path / "model.pt2")
+    r2mm.export(EXACT, out=tmp_path / "model.pt2")
     program, network = torch.export.load(tmp_path / "model.pt2").module(), load_network(EXACT)[1]
     for images in (torch.rand(1, 3, 64, 64), torch.rand(3, 3, 96, 64)):
         torch.testing.assert_close(program(images), network(images), rtol=1e-3, atol=1e-2)
@@ -62,7 +59,40 @@ def test_a_classifier_in_onnx_and_safetensors(cli, trained_classifier, class_fol
 
 
 def test_an_export_that_disagrees_is_not_written(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "HALF_TOLERANCE", 0)
+    monkeypatch.setattr("r2mm.inference.export.HALF_TOLERANCE", 0)
     with pytest.raises(UserError, match="differs from PyTorch"):
-        export(trained / "last.pth", tmp_path / "model.safetensors")
+        r2mm.export(trained / "last.pth", out=tmp_path / "model.safetensors")
     assert not any(tmp_path.iterdir())
+
+
+TIMM = dict(backbone=dict(type="TimmBackbone", name="mobilenetv4_conv_small_035"), neck=dict(type="YOLOv8Neck"))
+
+
+@pytest.mark.parametrize(
+    ("options", "formats"),
+    [
+        (dict(box_type="oriented", bands=5), ["onnx", "pt2", "safetensors"]),
+        (dict(exact=False, **TIMM), ["onnx", "pt2", "safetensors"]),
+    ],
+    ids=["oriented on five bands", "timm"],
+)
+def test_every_kind_of_detector_exports(options, formats, tmp_path):
+    path = write_model(tmp_path / "model.pth", **options)
+    as_onnx, as_program, as_safetensors = r2mm.export(path, formats)
+    image = texture(150, 97, options.get("bands", 3))
+    (expected,) = r2mm.Detector(path, "cpu", scale=1)(image)
+    assert_same_objects(r2mm.Detector(as_onnx, scale=1)(image)[0], expected)
+    images = torch.from_numpy(image[:64, :96]).permute(2, 0, 1)[None] / 255
+    with torch.no_grad():
+        boxes, scores = load_network(path)[1](images)
+        for run, tolerance in ((torch.export.load(as_program).module(), 1e-3), (load_network(as_safetensors)[1], 0.05)):
+            other_boxes, other_scores = run(images)
+            torch.testing.assert_close(other_scores, scores, rtol=0, atol=tolerance)
+            assert (other_boxes - boxes).abs().median() < 10 * tolerance
+
+
+def test_an_export_never_replaces_its_checkpoint_and_names_a_wrong_format(tmp_path):
+    path = r2mm.export("r2net_n.mnist", "safetensors", tmp_path)
+    for format, message in (("safetensors", "would replace"), ("tflite", "'tflite'")):
+        with pytest.raises(UserError, match=message):
+            r2mm.export(path, format)

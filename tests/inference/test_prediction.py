@@ -17,6 +17,7 @@ from r2mm.data.images import list_images, read_image
 from r2mm.data.resizing import center_crop, letterbox
 from r2mm.evaluation.evaluator import count_same
 from r2mm.inference.loading import load_network
+from r2mm.structures.boxes import UprightBoxes
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +47,11 @@ def test_boxes_lie_inside_an_image_of_any_shape(detector, photo, size):
 def test_letterbox_boxes_return_to_the_images_pixels():
     image = np.zeros((333, 1001, 3), np.uint8)
     image[100:200, 300:700] = 255
-    canvas, placement = letterbox(image, 320 / 1001)
+    canvas, to_canvas = letterbox(image, 320 / 1001)
     rows, columns = np.nonzero(canvas[..., 0] > 127)
     box = np.array([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
     assert canvas.shape == (128, 320, 3)
-    np.testing.assert_allclose(placement.restore(box), [[300, 100, 700, 200]], atol=2)
+    np.testing.assert_allclose(UprightBoxes(box).moved(np.linalg.inv(to_canvas)).values, [[300, 100, 700, 200]], atol=2)
 
 
 @pytest.mark.parametrize("shape", [(97, 130), (480, 641), (321, 319), (33, 50), (1001, 700)])
@@ -79,7 +80,7 @@ def test_shipped_weights_load_by_name_and_predict(name, cli, scenes):
         card, ours = load_network(name)
         model = timm.create_model(name, pretrained=True).eval()
         images = torch.rand(1, *timm.data.resolve_model_data_config(model)["input_size"])
-        assert images.shape[2] == card.input_size and torch.equal(model(images), ours(images))
+        assert images.shape[2] == card.input.size and torch.equal(model(images), ours(images))
 
 
 def test_shipped_weights_are_small():
@@ -91,9 +92,9 @@ def test_predict_writes_json_counts_and_pictures_and_reports_a_bad_file(cli, tra
     for name in ("=cmd().jpg", "sub/é 图.png", "z.jpg"):
         shutil.copy(scenes / "test/test_0000.jpg", Path("in") / name)
     Path("in/broken.jpg").write_bytes((scenes / "test/test_0000.jpg").read_bytes()[:900])
-    for _ in range(2):  # the second time, the pictures of the first are no inputs
+    for out in ("in/first", "in"):  # the second time, the pictures of the first are no inputs
         status, _, errors = cli(
-            "predict", trained / "last.pth", "in", "--out", "in", "--min-score", 0.002, "--device", "cpu"
+            "predict", trained / "last.pth", "in", "--out", out, "--min-score", 0.002, "--device", "cpu"
         )
     assert status == 1 and "broken.jpg" in errors
     records, expected = json.loads(Path("in/predictions.json").read_text()), detector("in/z.jpg")[0]

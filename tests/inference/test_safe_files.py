@@ -106,5 +106,14 @@ def test_a_stock_checkpoint_opens_and_its_embedded_config_is_not_run(changed, ma
 
 
 def test_a_newer_format_is_named(changed):
-    with pytest.raises(UserError, match="format version 2"):
-        r2mm.Detector(changed(lambda checkpoint: checkpoint["r2mm"].update(format_version=2)))
+    with pytest.raises(UserError, match="format version 3"):
+        r2mm.Detector(changed(lambda checkpoint: checkpoint["r2mm"].update(format_version=3)))
+
+
+def test_a_checkpoint_with_one_flipped_bit_is_refused(trained, tmp_path):
+    data = bytearray((trained / "last.pth").read_bytes())
+    weight = max(read_checkpoint(trained / "last.pth")["state_dict"].values(), key=torch.numel)
+    data[data.index(weight.contiguous().numpy().tobytes()[:64])] ^= 1
+    (tmp_path / "flipped.pth").write_bytes(data)
+    with pytest.raises(UserError, match="flipped.pth is damaged"):
+        r2mm.Detector(tmp_path / "flipped.pth")

@@ -7,6 +7,8 @@ import numpy as np
 
 from r2mm.data.images.raster import BLOCK_VALUES, Raster, Window
 
+_RUN = 32  # pixels at a time, as most of a larger matrix of shares would be zero
+
 
 def shrink(raster: Raster, read: Callable[[Window | None], np.ndarray], width: int, height: int) -> np.ndarray:
     """Each pixel of the result is the mean of the area that it covers."""
@@ -15,18 +17,23 @@ def shrink(raster: Raster, read: Callable[[Window | None], np.ndarray], width: i
         parts = [pixels[..., first : first + 4] for first in range(0, pixels.shape[2], 4)]  # OpenCV's limit
         return np.dstack([cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA) for part in parts])
     corner = read((0, 0, 1, 1))
-    result = np.zeros((height, width, corner.shape[2]), np.float32)
+    bands, down_factor = corner.shape[2], height / raster.height
+    result = np.zeros((height, width * bands), np.float32)
     for left, top, right, bottom in raster.blocks():
-        block = read((left, top, right, bottom))
-        row, down = _shares(top, bottom, height / raster.height, height)
-        rows = (down @ block.reshape(len(block), -1).astype(np.float32, copy=False)).reshape(
-            len(down), right - left, -1
-        )
-        for start in range(left, right, 1024):  # in parts, as most of a wide matrix of shares would be zero
-            column, across = _shares(start, min(start + 1024, right), width / raster.width, width)
-            part = np.tensordot(across, rows[:, start - left : start - left + 1024], (1, 1))
-            result[row : row + len(down), column : column + len(across)] += part.swapaxes(0, 1)
-    return (result.round() if corner.dtype == np.uint8 else result).clip(0, 255).astype(corner.dtype)
+        block, (first, down) = read((left, top, right, bottom)), _shares(top, bottom, down_factor, height)
+        rows = np.zeros((len(down), (right - left) * bands), np.float32)
+        for start in range(top, bottom, _RUN):
+            row, shares = _shares(start, min(start + _RUN, bottom), down_factor, height)
+            run = block[start - top : start - top + _RUN].reshape(-1, rows.shape[1]).astype(np.float32, copy=False)
+            rows[row - first : row - first + len(shares)] += shares @ run
+        for start in range(left, right, _RUN):
+            column, shares = _shares(start, min(start + _RUN, right), width / raster.width, width)
+            run = rows[:, (start - left) * bands : (start - left + _RUN) * bands]
+            part = run @ np.kron(shares.T, np.eye(bands, dtype=np.float32))
+            result[first : first + len(rows), column * bands : column * bands + part.shape[1]] += part
+    if corner.dtype == np.uint8:
+        result.round(out=result)
+    return result.clip(0, 255, out=result).astype(corner.dtype, copy=False).reshape(height, width, bands)
 
 
 def _shares(start: int, stop: int, factor: float, size: int) -> tuple[int, np.ndarray]:

@@ -1,0 +1,111 @@
+"""An image of another size than training's is a wider field, or the same field in more pixels."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import tifffile
+from networks import painted, patch_finder
+
+import r2mm
+from benchmarks.scales import mosaic, zoomed
+from r2mm.data.images import read_image, write_image
+from r2mm.data.read import read_dataset
+
+FIELD = painted(256, 192, [(x, y, x + 40, y + 40) for x in (12, 100, 196) for y in (20, 120)])
+SIDES = dict(image_sides=(256,) * 3)
+CARDS = {
+    "whole images": SIDES,
+    "crops": dict(size=96, scale=0.5, **SIDES),
+    "whole images of unknown size": {},
+    "tiles of images of unknown size": dict(scale=0.5, tile=128, overlap=32),
+}
+
+
+def fussy(card):
+    """Like a trained network, it is sure of objects of 20 px, and misses those of half or twice that."""
+    return patch_finder(score=lambda size: [0.95 * np.exp(-2 * np.log2(size / 20) ** 2)], **CARDS[card])
+
+
+def sparse(side, places):
+    return mosaic([FIELD if index in places else 0 * FIELD for index in range(side * side)], side)
+
+
+def nearest(image, factor):
+    return cv2.resize(image, None, fx=factor, fy=factor, interpolation=cv2.INTER_NEAREST)
+
+
+CASES = {
+    "2×2": (lambda: mosaic([FIELD] * 4, 2), 24),
+    "7×7": (lambda: mosaic([FIELD] * 49, 7), 294),
+    "1×5": (lambda: mosaic([FIELD] * 5, 5), 30),
+    "sparse": (lambda: sparse(12, [5]), 6),
+    "enlarged twice": (lambda: nearest(FIELD, 2), 6),
+    "enlarged 3.3 times": (lambda: nearest(FIELD, 3.3), 6),
+    "shrunk": (lambda: nearest(FIELD, 0.5), 6),
+    "a crop": (lambda: FIELD[:80, :150], 2),
+    "an enlarged mosaic": (lambda: nearest(mosaic([FIELD] * 9, 3), 2), 54),
+    "a shrunk mosaic": (lambda: nearest(mosaic([FIELD] * 16, 4), 0.5), 96),
+    "sparse and enlarged": (lambda: nearest(sparse(5, [2]), 2), 6),
+}
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("case", CASES)
+def test_every_object_is_found_however_the_image_is_turned(card, case):
+    image, count = CASES[case][0](), CASES[case][1]
+    upright, turned = fussy(card)([image, np.rot90(image)])
+    assert len(upright) == len(turned) == count and upright.scale == turned.scale
+    assert 16 < np.median(np.sqrt(upright.shapes.areas)) * upright.scale < 25
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_an_image_like_trainings_goes_through_the_network_once(card):
+    (found,) = (detector := fussy(card))(FIELD)
+    assert (len(found), found.scale, found.scale_reason, detector.pixels) == (6, 0.5, "", [128 * 96])
+
+
+def test_a_scene_is_probed_in_a_small_part_of_its_time():
+    (found,) = (detector := fussy("crops"))(mosaic([FIELD] * 900, 30))
+    assert len(found) == 5400 and "wider field" in found.scale_reason
+    assert sum(detector.pixels) < 1.3 * 900 * 128 * 96
+
+
+def test_an_empty_image_is_taken_as_a_wider_field():
+    (found,) = fussy("whole images")(sparse(3, []))
+    assert (len(found), found.scale) == (0, 0.5) and "nothing is clear" in found.scale_reason
+
+
+def test_pixel_sizes_in_the_files_settle_it(tmp_path):
+    detector, path = fussy("crops"), tmp_path / "fine.ome.tif"
+    detector.card = replace(detector.card, input=replace(detector.card.input, pixel_size=2e-6))
+    tifffile.imwrite(path, nearest(FIELD[:96, :128], 2), metadata=dict(PhysicalSizeX=1.0, PhysicalSizeY=1.0))
+    (found,) = detector(path)
+    assert (found.scale, len(detector.pixels)) == (pytest.approx(0.25), 1) and "1e-06 m" in found.scale_reason
+
+
+@pytest.fixture(scope="module")
+def smears(real_data):
+    return [read_image(sample.path) for sample in read_dataset(real_data / "bccd").split("test")[:9]]
+
+
+@pytest.mark.parametrize("has_sizes", [True, False])
+def test_the_shipped_weights_count_a_mosaic_and_an_enlargement(smears, has_sizes):
+    detector = r2mm.Detector("sbdet_n_exact_bccd", "cpu")
+    if not has_sizes:
+        detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None))
+    counts = list(map(len, detector(smears)))
+    wide, enlarged = detector([mosaic(smears, 3), zoomed(smears[0], 4)])
+    assert (wide.scale, enlarged.scale) == (0.5, 0.125)
+    assert len(wide) == pytest.approx(sum(counts), rel=0.1) and len(enlarged) == pytest.approx(counts[0], rel=0.1)
+
+
+def test_the_command_says_and_records_the_scale_and_obeys_a_given_one(cli, smears):
+    write_image(Path("large.png"), zoomed(smears[0], 2))
+    for flags, scale, reason in (([], 0.25, "in more pixels"), (["--scale", 0.1], 0.1, "as given")):
+        status, _, errors = cli("predict", "sbdet_n_exact_bccd", "large.png", "--out", scale, "--no-draw", *flags)
+        (record,) = json.loads(Path(f"{scale}/predictions.json").read_text())
+        assert status == 0 and record["scale"] == scale and reason in record["scale_reason"] and reason in errors
