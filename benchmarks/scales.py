@@ -28,7 +28,9 @@ def mosaic(images: list[np.ndarray], columns: int) -> np.ndarray:
 
 
 def zoomed(image: np.ndarray, factor: float) -> np.ndarray:
-    return cv2.resize(image, None, fx=factor, fy=factor, interpolation=cv2.INTER_CUBIC if factor > 1 else cv2.INTER_AREA)
+    return cv2.resize(
+        image, None, fx=factor, fy=factor, interpolation=cv2.INTER_CUBIC if factor > 1 else cv2.INTER_AREA
+    )
 
 
 def cases(counted: Counted, most: int) -> Iterator[Case]:
@@ -74,8 +76,12 @@ def main() -> None:
     if args.forget_sizes:
         detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None))
 
-    print("| input | images | one by one | found | difference | worst image | scales | CPU s each |\n" + "| --- " * 8 + "|")
-    own = ((f"as trained", image, len(found)) for image, found in counted[: args.most])
+    print(
+        "| input | images | one by one | found | difference | worst image | scales | CPU s each |\n"
+        + "| --- " * 8
+        + "|"
+    )
+    own = (("as trained", image, len(found)) for image, found in counted[: args.most])
     for kind, group in itertools.groupby(itertools.chain(own, cases(counted, args.most)), lambda case: case[0]):
         name, _, scale = kind.partition("@")
         if not any(text in name for text in args.only):

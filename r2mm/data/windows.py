@@ -11,7 +11,10 @@ def _spans(length: int, longest: int, shortest: int, overlap: float) -> list[tup
         return [(0, length)]
     for count in itertools.count(math.ceil((length - overlap) / (longest - overlap))):
         window = max(math.ceil((length + (count - 1) * overlap) / count), shortest)
-        window += count % 2 and (length - window) % 2  # or the middle span could not be centred
+        if count % 2:  # the middle span must be centred
+            window += (length - window) % 2
+        elif window < longest:  # an exact model would have to resize an odd side
+            window += window % 2
         if window <= longest:
             break
     spare = length - window

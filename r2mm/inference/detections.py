@@ -23,6 +23,7 @@ class Detections(Instances):
         scale: The network's pixels for each of the image's.
         scale_reason: Why, if the image was not like those of training.
         plane: Where in a stack this is, as in ``{"z": 3}``.
+        overview: A scene as the model saw it, shrunk, if the predictor had a ``picture_side``.
     """
 
     PER_OBJECT = ("labels", "scores")
@@ -33,6 +34,7 @@ class Detections(Instances):
     scale_reason: str = ""
     plane: dict[str, int] = field(default_factory=dict)
     bands: Bands = field(default_factory=Bands, repr=False)
+    overview: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def names(self) -> list[str]:

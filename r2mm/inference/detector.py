@@ -15,6 +15,7 @@ from r2mm.data.resizing import letterbox
 from r2mm.data.windows import windows
 from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
+from r2mm.inference.overview import Overview
 from r2mm.inference.predictors import Plane, Predictor, Source, ahead, batched
 from r2mm.inference.probing import LEAST_SCORE, is_decisive
 from r2mm.inference.scale import Scale, find_scale, known_scale
@@ -109,7 +110,7 @@ class Detector(Predictor[Detections]):
 
     def _prepare(self, view: View, plane: Plane) -> Job:
         described, size = self.card.input, (view.width, view.height)
-        given = Scale(self.scale, f"its scale is {self.scale:.3g}, as given") if self.scale else None
+        given = Scale(self.scale, "as given") if self.scale else None
         scale = given or known_scale(described, *size, described.pixel_size and view.raster.pixel_size)
         if is_guess := not scale and not described.image_sides:
             scale = Scale(described.scale_for(*size))
@@ -152,25 +153,31 @@ class Detector(Predictor[Detections]):
         scale = scale or find_scale(self.card.input, view.width, view.height, partial(self._look, view), seen)
         return scale, found if found and scale == job.scale else self._in_tiles(view, scale.value, ways)
 
-    def _each_tile(self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]) -> Iterator[list]:
+    def _each_tile(
+        self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]
+    ) -> Iterator[tuple[Tile, list[Detections]]]:
         pixels = int((grid[0, 2:] - grid[0, :2]).prod())
         count = int(np.clip(self.batch_pixels / (pixels * scale**2), 1, 256))
         depth = int(np.clip(PIXELS_AHEAD / pixels, 1, 2 * count))
         for tiles in batched(ahead(partial(self._tile, view, scale), grid, depth), count):
-            yield from self._detect(tiles, ways)
+            yield from zip(tiles, self._detect(tiles, ways), strict=True)
 
     def _look(self, view: View, scale: float, grid: np.ndarray) -> list[Detections]:
-        return [found for (found,) in self._each_tile(view, scale, grid, [self._probing])]
+        return [found for _, (found,) in self._each_tile(view, scale, grid, [self._probing])]
 
     def _in_tiles(self, view: View, scale: float, ways: Sequence[Selection]) -> list[Detections]:
         (grid, overlap), found = self.tiling(view, scale), []
-        for one in self._each_tile(view, scale, grid, ways):
-            found.append(one)
+        side = self.picture_side(view) if self.picture_side else np.inf
+        overview = Overview(view, int(side)) if side < max(view.width, view.height) * min(2 * scale, 1) else None
+        for tile, shown in self._each_tile(view, scale, grid, ways):
+            found.append(shown)
+            if overview and tile.canvas is not None:
+                overview.paint(tile.window, tile.canvas, np.linalg.inv(tile.to_image))
             if self.progress and len(grid) > 1:
                 self.progress(len(found), len(grid))
-        return [
-            merge_tiles([one[i] for one in found], grid, overlap, scale, way.BY_CLASS) for i, way in enumerate(ways)
-        ]
+        by_way = zip(zip(*found, strict=True), ways, strict=True)
+        merged = (merge_tiles(tiles, grid, overlap, scale, way.BY_CLASS) for tiles, way in by_way)
+        return [replace(one, overview=overview.pixels if overview else None) for one in merged]
 
     def _detect(self, tiles: list[Tile], ways: Sequence[Selection]) -> list[list[Detections]]:
         """For each tile and each way, what it shows, in the image's pixels."""

@@ -24,7 +24,7 @@ from r2mm.inference.predictors import Predictor
 from r2mm.inference.sources import Failure, Item, Stills
 from r2mm.inference.videos import VIDEO_SUFFIXES, Video, VideoFile
 from r2mm.inference.writers import FORMATS
-from r2mm.inference.writers.pictures import Pictures
+from r2mm.inference.writers.pictures import Pictures, picture_side
 from r2mm.inference.writers.tables import Tables
 from r2mm.text import printable
 
@@ -73,6 +73,8 @@ def predict_to_folder(
             film = folder / PICTURES / f"{source.stem}.drawn.mp4"
             video = VideoFile(film, inputs.rate) if isinstance(inputs, Video) else None
             drawn = stack.enter_context(closing(Pictures(folder / PICTURES, classes, video, fail)))
+            predictor.picture_side = picture_side if pictures and not video else None
+            stack.callback(setattr, predictor, "picture_side", None)
             for item, result in stack.enter_context(closing(_with_progress(predictor, inputs))):
                 if isinstance(result, UserError):
                     fail(f"skipped {result}" if item.name in str(result) or video else f"skipped {item.name}: {result}")

@@ -111,6 +111,7 @@ class Predictor(Generic[Result]):
         described = self.card.input
         self.classes, self.bands = tuple(self.card.classes), _with_chosen(described.bands, bands)
         self.progress: Callable[[int, int], object] | None = None  # told how many of a scene's tiles are done
+        self.picture_side: Callable[[View], int] | None = None  # at which the caller is going to draw an image
         self.batch_pixels = PIXELS_PER_BATCH["cuda" if "cuda" in str(getattr(self.run, "device", "")) else "cpu"]
         side = described.scale * described.image_sides[1] if described.scale and described.image_sides else 0
         self.batch_size = int(np.clip(self.batch_pixels // max(side, described.size) ** 2, 1, 256))

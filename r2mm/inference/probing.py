@@ -8,18 +8,19 @@ import numpy as np
 
 from r2mm.data.windows import windows_around
 from r2mm.inference.detections import Detections
+from r2mm.structures.boxes import Boxes
 from r2mm.structures.instances import joined
 
 Look = Callable[[float, np.ndarray], Iterable[Detections]]  # what each xyxy window shows at a scale
 LEAST_SCORE = 0.05  # of what a look must report
 CLEAR = 1.0  # a ``strength``, as of two objects that score 0.85
 DECISIVE = 0.58  # on BCCD, models reach 0.63 to 0.66 at their own scale, and 0.34 to 0.5 at half or twice that
-FOLLOWED = 3  # objects of the best scale so far, at which the next one takes a look too
+FOLLOWED = 2  # objects of the best scale so far, at which the next one takes a look too
 
 
-def is_decisive(found: Detections) -> bool:
+def is_decisive(found: Detections, least: float = DECISIVE) -> bool:
     """Whether the scores are mostly high or nothing. At a wrong scale, many are middling."""
-    return bool(np.square(found.scores).sum() > DECISIVE * (found.scores.sum() + 0.5))
+    return bool(np.square(found.scores).sum() > least * (found.scores.sum() + 0.5))
 
 
 def _evidence(found: Detections) -> np.ndarray:
@@ -57,6 +58,7 @@ class Probe:
     def __init__(self, look: Look, width: int, height: int, side: int, whole: Mapping[float, Detections]) -> None:
         self.look, self.size, self.side, self.whole = look, np.array([width, height]), side, whole
         self._seen: dict[tuple, Detections] = {}
+        self._followed: list[Boxes] = []
 
     def best(self, odds: Mapping[float, float], spread: int = 2) -> Sight:
         """The best of these scales, its evidence weighed by its odds. Each has ``spread``² windows or more.
@@ -67,21 +69,29 @@ class Probe:
         scales = sorted(odds)
         best = self._sight(scales[0], spread)
         for scale in scales[1:]:
-            finer = self._sight(scale, spread, best.found)
-            if finer.evidence_in(finer.windows) * odds[scale] >= best.evidence_in(finer.windows) * odds[best.scale]:
+            self._follow(best)
+            finer = self._sight(scale, spread)
+            new, old = ((one.evidence_in(finer.windows) * odds[one.scale], odds[one.scale]) for one in (finer, best))
+            if new >= old:
                 best = finer
             elif best.strength >= CLEAR and scale > 1.9 * best.scale:
                 break
+        self._follow(best)
         return best
 
-    def _sight(self, scale: float, spread: int, earlier: Detections | None = None) -> Sight:
+    def _follow(self, sight: Sight) -> None:
+        if found := sight.found:
+            self._followed = [found.shapes[index] for index in np.argsort(-_evidence(found))[:FOLLOWED]]
+
+    def _sight(self, scale: float, spread: int) -> Sight:
+        (width, height), side = self.size.tolist(), math.ceil(self.side / scale)
         if scale in self.whole:
-            return Sight(scale, np.array([[0, 0, *self.size]]), [self.whole[scale]])
-        side, steps = math.ceil(self.side / scale), (np.arange(spread) - (spread - 1) / 2) / spread
-        windows = windows_around(np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2) * self.size, *self.size, side)
-        for one in earlier[np.argsort(-_evidence(earlier))[:FOLLOWED]] if earlier else ():
-            if max(one.shapes.share_inside(window)[0] for window in windows) < 0.5:
-                around = windows_around(one.shapes.centers - self.size / 2, *self.size, side)
+            return Sight(scale, np.array([[0, 0, width, height]]), [self.whole[scale]])
+        steps = (np.arange(spread) - (spread - 1) / 2) / spread
+        windows = windows_around(np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2) * self.size, width, height, side)
+        for shape in self._followed:
+            if max(shape.share_inside(window)[0] for window in windows) < 0.9:
+                around = windows_around(shape.centers - self.size / 2, width, height, side)
                 windows = np.unique(np.vstack([windows, around]), axis=0)
         keys = [(scale, *window) for window in windows.tolist()]
         if new := [key for key in keys if key not in self._seen]:

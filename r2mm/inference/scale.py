@@ -15,6 +15,7 @@ MOST_SHRINKING, MOST_ENLARGING, HALF_STEP = 8, 4, 2**0.5
 PROBE_SIDE, WIDE_SPREAD = 256, 6
 # The odds of a scale between the two likely ones, and of any other, against those.
 BETWEEN, BEYOND = 0.75, 0.5
+PLAUSIBLE = 0.45  # how decisive a scale must be, once it has beaten its neighbours
 FAINT = 0.1  # a strength below which nothing was seen
 
 
@@ -36,7 +37,7 @@ def known_scale(model: ModelInput, width: int, height: int, pixel_size: float | 
         value = _native_scale(model, width, height) * pixel_size / model.pixel_size
         if 1 / ALIKE < value / usual < ALIKE:
             return Scale(usual)
-        if 1e-3 < value / usual and value < MOST_ENLARGING * max(usual, 1):  # or a file has its units wrong
+        if value / usual > 1e-3 and value < MOST_ENLARGING * max(usual, 1):  # or a file has its units wrong
             return Scale(value, f"its pixels measure {pixel_size:.3g} m, and training's {model.pixel_size:.3g} m")
     if model.image_sides and model.image_sides[0] / ALIKE <= max(width, height) <= model.image_sides[2] * ALIKE:
         return Scale(usual)
@@ -57,7 +58,8 @@ def _with_sizes(probe: Probe, native: float, same_field: float) -> float | None:
     likely = {native: 1.0} | ({same_field: 1.0} if last == same_field else {})
     if same_field < native:  # most large images are wider fields, which a few scales are enough to show
         nearby = {scale: BETWEEN for scale in (native / 2, native / HALF_STEP) if scale > ALIKE * same_field}
-        if (best := probe.best(nearby | likely)).scale == native and is_decisive(best.found):
+        best = probe.best(nearby | likely | {2 * native: BEYOND})
+        if best.scale == native and is_decisive(best.found, PLAUSIBLE):
             return native
     steps = np.geomspace(native, last, math.ceil(abs(math.log2(last / native)) - 1e-6) + 1).tolist()
     between = dict.fromkeys(steps, BETWEEN) | likely
@@ -86,11 +88,11 @@ def find_scale(model: ModelInput, width: int, height: int, look: Look, whole: Ma
     native, probe = _native_scale(model, width, height), Probe(look, width, height, max(model.size, PROBE_SIDE), whole)
     if not model.image_sides:
         value = _without_sizes(probe, model, native)
-        return Scale(value, "" if value == native else f"it is seen better at scale {value:.3g} than at {native:.3g}")
+        return Scale(value, "" if value == native else f"the model sees it better than at its usual {native:.3g}")
     same_field = native * model.image_sides[1] / max(width, height)
     field, pixels = ("wider", "more") if same_field < native else ("narrower", "fewer")
     kinds = {native: f"a {field} field than training's", same_field: f"a field like training's in {pixels} pixels"}
     if (found := _with_sizes(probe, native, same_field)) is None:
-        return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]} (scale {native:.3g})")
+        return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]}")
     kind = kinds.get(found, "another field than training's, at another magnification")
-    return Scale(found, f"it looks like {kind} (scale {found:.3g})")
+    return Scale(found, f"it looks like {kind}")

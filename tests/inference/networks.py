@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 
 import r2mm
 from r2mm.checkpoints.card import ModelCard
@@ -55,6 +56,7 @@ def texture(width, height, bands=3, seed=0):
 def write_model(path, box_type="upright", bands=3, exact=True, described=None, **parts):
     """SBDet-t with random weights, whose scores are spread out so that a few points of each image pass."""
     head = dict(type=for_box_type("SBDetExactHead" if exact else "SBDetHead", box_type), num_classes=2)
+    head |= dict(box_slope=0.8) if box_type == "upright" else {}  # boxes of a few cells
     backbone = dict(type="R2Net", size="t", equivariance="strict", centered=True, in_channels=bands)
     model = dict(type="SBDet", backbone=backbone, neck=dict(type="SBDetNeck"), bbox_head=head) | parts
     described = ModelInput(**(described or dict(size=160)), bands=Bands(bands, bands))
@@ -81,4 +83,4 @@ def assert_same_objects(found, expected, pixels=0.05):
     assert len(found) == len(expected) > 0
     distances = np.abs(found.corners[:, None, :, None] - expected.corners[:, None]).max(4).min(3).max(2)
     distances[found.labels[:, None] != expected.labels] = np.inf
-    assert distances.min(1).max() <= pixels and len(set(distances.argmin(1))) == len(found)
+    assert distances[linear_sum_assignment(distances > pixels)].max() <= pixels

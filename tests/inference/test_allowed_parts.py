@@ -44,8 +44,13 @@ def unsafe_calls(part):
             continue
         seen.add(item)
         if inspect.isclass(item):
-            members = (getattr(m, "__func__", getattr(m, "fget", m)) for n, m in vars(item).items() if n not in NEVER_CALLED)
-            waiting += [*item.__bases__, *(m for m in members if inspect.isfunction(m) and m.__code__.co_filename[0] != "<")]
+            members = (
+                getattr(m, "__func__", getattr(m, "fget", m)) for n, m in vars(item).items() if n not in NEVER_CALLED
+            )
+            waiting += [
+                *item.__bases__,
+                *(m for m in members if inspect.isfunction(m) and m.__code__.co_filename[0] != "<"),
+            ]
             continue
         for call in calls_in(item):
             name, is_method = getattr(call, "id", None) or getattr(call, "attr", None), isinstance(call, ast.Attribute)
@@ -82,7 +87,9 @@ swin/retinanet_swin-t-p4-w7_fpn_1x_coco sparse_rcnn/sparse-rcnn_r50_fpn_1x_coco 
 
 
 def stock_card(name):
-    return ModelCard("detect", list(map(str, range(80))), plain(Config.fromfile(STOCK / f"{name}.py").model), ModelInput(64))
+    return ModelCard(
+        "detect", list(map(str, range(80))), plain(Config.fromfile(STOCK / f"{name}.py").model), ModelInput(64)
+    )
 
 
 @pytest.mark.parametrize("name", COMMON.split())

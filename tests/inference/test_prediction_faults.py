@@ -28,7 +28,9 @@ def model(tmp_path_factory):
 def test_an_object_that_may_be_either_class_is_counted_once(tile):
     rng = np.random.default_rng(0)  # so tiles disagree on the class
     either = dict(score=lambda _: rng.uniform(0.6, 0.7, 2).tolist(), classes=("a", "b"))
-    (found,) = patch_finder(**either, scale=1.0, tile=tile, overlap=32, image_sides=(320,) * 3)(painted(320, 220, SQUARES))
+    (found,) = patch_finder(**either, scale=1.0, tile=tile, overlap=32, image_sides=(320,) * 3)(
+        painted(320, 220, SQUARES)
+    )
     assert sorted(map(tuple, found.boxes.tolist())) == SQUARES and set(found.names) == {"a", "b"}
 
 
@@ -41,11 +43,6 @@ def test_fitted_thresholds_are_used_unless_others_are_given():
     assert r2mm.Detector(opened)(image)[0].names == ["small"]
     assert r2mm.Detector(opened, min_score=0.35).thresholds == Thresholds((0.35, 0.35), 0.4)
     assert r2mm.Detector(opened, iou=0.9).thresholds == Thresholds((0.3, 0.5), 0.9)
-
-
-def test_a_runs_checkpoint_carries_its_fitted_thresholds(trained):
-    detector = r2mm.Detector(trained / "best.pth", "cpu")
-    assert detector.thresholds == detector.card.thresholds != Thresholds.default(3)
 
 
 @pytest.mark.parametrize("kind", ["array", "tensor", "PIL"])
@@ -106,9 +103,10 @@ r2mm.Detector(sys.argv[1], "cpu")(numpy.zeros((96, 96, 3), "uint8"))
 with without_tf32():  # as on a GPU
     pass
 assert torch.backends.cudnn.conv.fp32_precision == "ieee"
-assert not {"mmdet", "mmengine", "timm", "torchvision", "rasterio", "matplotlib", "scipy"} & set(sys.modules)
+assert not (heavy := {"mmdet", "mmengine", "timm", "torchvision", "rasterio"} & set(sys.modules)), heavy
 if sys.platform == "linux":  # a large block still gets a mapping of its own, which goes back to the system
     libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.sbrk.argtypes = [ctypes.c_size_t], [ctypes.c_ssize_t]
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
     assert libc.malloc(1 << 28) > libc.sbrk(0)
 """

@@ -115,5 +115,5 @@ def test_a_checkpoint_with_one_flipped_bit_is_refused(trained, tmp_path):
     weight = max(read_checkpoint(trained / "last.pth")["state_dict"].values(), key=torch.numel)
     data[data.index(weight.contiguous().numpy().tobytes()[:64])] ^= 1
     (tmp_path / "flipped.pth").write_bytes(data)
-    with pytest.raises(UserError, match="flipped.pth is damaged"):
+    with pytest.raises(UserError, match=r"flipped\.pth is damaged"):
         r2mm.Detector(tmp_path / "flipped.pth")

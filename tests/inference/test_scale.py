@@ -27,7 +27,7 @@ CARDS = {
 
 def fussy(card):
     """Like a trained network, it is sure of objects of 20 px, and misses those of half or twice that."""
-    return patch_finder(score=lambda size: [0.95 * np.exp(-2 * np.log2(size / 20) ** 2)], **CARDS[card])
+    return patch_finder(score=lambda size: [0.12 + 0.83 * np.exp(-2 * np.log2(size / 20) ** 2)], **CARDS[card])
 
 
 def sparse(side, places):
@@ -42,7 +42,7 @@ CASES = {
     "2×2": (lambda: mosaic([FIELD] * 4, 2), 24),
     "7×7": (lambda: mosaic([FIELD] * 49, 7), 294),
     "1×5": (lambda: mosaic([FIELD] * 5, 5), 30),
-    "sparse": (lambda: sparse(12, [5]), 6),
+    "sparse": (lambda: sparse(9, [4]), 6),
     "enlarged twice": (lambda: nearest(FIELD, 2), 6),
     "enlarged 3.3 times": (lambda: nearest(FIELD, 3.3), 6),
     "shrunk": (lambda: nearest(FIELD, 0.5), 6),

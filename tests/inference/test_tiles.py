@@ -56,7 +56,8 @@ def test_slanted_bars_shorter_and_longer_than_the_overlap_are_counted_once(box_t
     for corners in OrientedBoxes(np.hstack([centers, sizes])).corners:
         cv2.fillConvexPoly(image, corners.round().astype(int), (255, 255, 255))
     whole, tiled = (
-        patch_finder(box_type, scale=1.0, tile=tile, overlap=32, image_sides=(830,) * 3)(image)[0] for tile in (900, 128)
+        patch_finder(box_type, scale=1.0, tile=tile, overlap=32, image_sides=(830,) * 3)(image)[0]
+        for tile in (900, 128)
     )
     assert len(whole) == len(centers)
     assert_same_objects(tiled, whole, pixels=2.5 if box_type == "oriented" else 0)
@@ -76,7 +77,9 @@ def test_small_objects_in_large_images_are_trained_on_crops_and_scored_whole(tin
 
 def test_tiles_keep_the_exact_detectors_promise(real_data):
     detector = r2mm.Detector("sbdet_n_exact_bccd", "cpu", min_score=0.2)
-    detector.card = replace(detector.card, input=replace(detector.card.input, size=192, scale=0.5, tile=192, overlap=80))
+    detector.card = replace(
+        detector.card, input=replace(detector.card.input, size=192, scale=0.5, tile=192, overlap=80)
+    )
     image = read_image(list_images(real_data / "bccd")[0])[:479, :637]
     same, compared = count_same(*detector([image, np.rot90(image)]), 1, 637, 479)
     assert same == pytest.approx(compared) and compared > 30

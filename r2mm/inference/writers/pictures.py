@@ -24,9 +24,14 @@ _SCENE_SIDE = 4096
 _SMALL_PIXELS = 10_000_000  # several such images may wait to be drawn
 
 
+def picture_side(view: View) -> int:
+    return _SCENE_SIDE if view.width * view.height * max(view.raster.bands, 3) > _MAX_VALUES else _MAX_SIDE
+
+
 def draw(view: View, result: Detections | Classification, classes: Sequence[str], max_side: int) -> np.ndarray:
     """The result on the image as the model saw it."""
-    image = picture(view.overview(max_side))
+    kept = result.overview if isinstance(result, Detections) else None
+    image = picture(view.overview(max_side) if kept is None else kept)
     if isinstance(result, Detections):
         shrunk = result.moved(scaling((image.shape[1] / view.width, image.shape[0] / view.height)))
         return draw_objects(image, shrunk, classes, result.scores)
@@ -67,9 +72,7 @@ class Pictures:
         if self.video:
             self.video.add(draw(view, result, self.classes, MAX_VIDEO_SIDE))
         else:
-            is_scene = view.width * view.height * max(item.raster.bands, 3) > _MAX_VALUES
-            drawn = draw(view, result, self.classes, _SCENE_SIDE if is_scene else _MAX_SIDE)
-            write_jpeg(self.folder / _file_name(item), drawn)
+            write_jpeg(self.folder / _file_name(item), draw(view, result, self.classes, picture_side(view)))
 
     def close(self) -> None:
         self.pool.shutdown()
