@@ -21,11 +21,9 @@ BOXES = [(4 + 9 * number, 8, 12 + 9 * number, 40) for number in range(5)]
 SIDE = 64
 Files = Iterator[tuple[str, str]]
 
-# Earlier releases keep `read_dataset` in another module.
 MEASURE = """
-import importlib, os, sys, time
-module = "r2mm.data.read" if os.path.exists("r2mm/data/read.py") else "r2mm.data.layouts"
-read_dataset = importlib.import_module(module).read_dataset
+import sys, time
+from r2mm.data.read import read_dataset
 start = time.process_time()
 data = read_dataset(sys.argv[1]).for_training()
 print(time.process_time() - start, sum(len(sample.labels) for split in data.splits.values() for sample in split))

@@ -24,6 +24,8 @@ def split_named(name: str, strict: bool = True) -> str | None:
     for spelling in (name, re.sub("(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)):
         words = [word for word in re.findall(r"[^\W\d_]+", spelling.lower()) if word not in FILLER_WORDS]
         splits = {_SPLIT_WORDS[match[1]] for match in map(_GLUED.fullmatch, words) if match}
+        if splits == {"val", "test"}:
+            splits = {"val"}
         if len(splits) == 1 and (len(words) == 1 or not strict):
             return splits.pop()
     return None

@@ -47,6 +47,19 @@ def test_splits_are_known_by_any_usual_name(tmp_path, names):
         assert found(read_dataset(root)) == {"train": ["a"], "val": ["b"], "test": ["c"]}
 
 
+def test_a_folder_that_holds_everything_is_no_split(tmp_path):
+    assert found(read_dataset(yolo(tmp_path, "test/train/a.png", "test/val_test/b.png"))) == {
+        "train": ["a"],
+        "val": ["b"],
+    }
+
+
+@pytest.mark.parametrize("text", [YOLO, ""])
+def test_a_label_file_with_no_image_is_no_list(tmp_path, text):
+    data = read_dataset(yolo(tmp_path, "images/train_1.png", texts={"labels/train_2.txt": text, "data.yaml": NAMES}))
+    assert found(data) == {"train": ["train_1"]} and problem(data, "are missing") == "1 (labels/train_2.txt)"
+
+
 def test_words_that_only_contain_a_splits_name(tmp_path):
     images = ["blood_test/latest/a.png", "blood_test/contest/b.png", "blood_test/interval/c.png"]
     assert list(found(read_dataset(yolo(tmp_path, *images)))) == ["train"]
@@ -174,6 +187,7 @@ def test_a_yaml_with_no_names(tmp_path, more, classes):
         ("path: {root}/two\ntrain: train/images", ["b"]),
         ("train: {root}/two/train/images", ["b"]),
         ("train: [train/images, ../two/train/images]", ["a", "b"]),
+        ("path: ../two\ntrain: train/images\nval: train/more", ["b"]),
         ("train: ../train/images", ["a"]),  # as Roboflow means it
         ("path: /gone/one\ntrain: train/images", ["a"]),
         ("path: /gone/project/data\ntrain: images/train", ["d"]),
@@ -181,7 +195,13 @@ def test_a_yaml_with_no_names(tmp_path, more, classes):
     ],
 )
 def test_a_path_that_exists_wins_and_a_stale_one_is_mended(tmp_path, config, expected):
-    images = ["one/train/images/a.png", "two/train/images/b.png", "train/images/c.png", "one/data/images/train/d.png"]
+    images = [
+        "one/train/images/a.png",
+        "two/train/images/b.png",
+        "train/images/c.png",
+        "one/data/images/train/d.png",
+        "one/train/more/e.png",
+    ]
     yolo(tmp_path, *images, texts={"one/data.yaml": NAMES + config.format(root=tmp_path)})
     assert found(read_dataset(tmp_path / "one/data.yaml")) == {"train": expected}
 
@@ -221,6 +241,12 @@ def test_names_that_look_the_same_are_one_class(tmp_path):
     data = read_dataset(make(tmp_path, [f"{n}.png" for n in range(5)], {f"{n}.xml": voc(names[n]) for n in range(5)}))
     assert data.classes == ("red cell",)
     assert data.with_classes(["other", names[1]]).split("train")[0].labels.tolist() == [1]
+
+
+def test_near_namesakes_are_listed(tmp_path):
+    table = "image,label,xmin,ymin,xmax,ymax\na\u00a01.png,dog,1,1,9,9\nb.png,DOG.,1,1,9,9"
+    data = read_dataset(make(tmp_path, ["a 1.png", "b.png"], {"x.csv": table}))
+    assert data.problems == ["classes that differ only in case or punctuation, kept apart: 2 (DOG., dog)"]
 
 
 def test_folders_that_share_a_file_name_take_linear_time(tmp_path):

@@ -1,5 +1,7 @@
 """From what a reader found to a checked data set: the same rules for every format."""
 
+import re
+import unicodedata
 from collections import Counter
 
 from r2mm.data.copies import find_copies
@@ -24,10 +26,8 @@ def build_dataset(folder: Folder, layout: str, contents: Contents) -> LabelledIm
     classes = tuple(dict.fromkeys([*contents.classes, *sorted(named)]))
     box_type = folder.box_type or ("oriented" if holds_rotated_boxes(annotations) else "upright")
     data = LabelledImages(folder.root, layout, classes, {}, box_type=box_type, category_ids=contents.category_ids)
-    data.image_kinds, spellings = image_kinds, Counter(name.casefold() for name in classes)
-    for name in classes:
-        if spellings[name.casefold()] > 1:
-            folder.note("classes that differ only in case, kept apart", name)
+    data.image_kinds = image_kinds
+    _note_near_namesakes(folder, classes)
     for name, split in splits.items():
         batches = (split[start : start + _BATCH] for start in range(0, len(split), _BATCH))
         data.splits[name] = [sample for batch in batches for sample in build_samples(folder, batch, data)]
@@ -100,6 +100,15 @@ def _refuse_fractions(annotations: list[Annotation]) -> None:
             f"{suspects[0].source}: its boxes are smaller than a pixel, so they look like fractions of the image's "
             "size; this format needs pixels"
         )
+
+
+def _note_near_namesakes(folder: Folder, classes: tuple[str, ...]) -> None:
+    """`A` and `a` may well be two classes, so they are not merged."""
+    plain = {name: re.sub(r"[-_. ]", "", unicodedata.normalize("NFKC", name).casefold()) for name in classes}
+    counts = Counter(plain.values())
+    for name in classes:
+        if counts[plain[name]] > 1:
+            folder.note("classes that differ only in case or punctuation, kept apart", name)
 
 
 def _note_copies(folder: Folder, images: dict[str, set[str]]) -> None:

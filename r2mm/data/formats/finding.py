@@ -16,7 +16,7 @@ _PARALLEL_FOLDERS = {"images", "jpegimages", "labels", "annotations", "labeltxt"
 
 
 def _fold(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _key(name: str) -> str:

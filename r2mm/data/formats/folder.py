@@ -14,8 +14,10 @@ from r2mm.data.samples import first_few, relative_path
 from r2mm.data.splits import split_named
 
 _MASK_FOLDERS = (f"{os.sep}SegmentationClass{os.sep}", f"{os.sep}SegmentationObject{os.sep}")
-_OTHER_IMAGES = (".gif", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga", ".exr", ".pdf")
-_OTHER_IMAGES += (".dcm", ".nii", ".czi", ".nd2", ".lif", ".ndpi", ".mrxs", ".fits", ".dng", ".cr2", ".nef", ".npy")
+_OTHER_IMAGES = (
+    *(".gif", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga", ".exr", ".pdf"),
+    *(".dcm", ".nii", ".czi", ".nd2", ".lif", ".ndpi", ".mrxs", ".fits", ".dng", ".cr2", ".nef", ".npy"),
+)
 
 
 class Folder:
@@ -74,8 +76,9 @@ class Folder:
         """The split that a folder above this file names: plainly, or else as `cells_test` does."""
         if (parent := parent_of(path)) not in self._splits:
             parts = self.parts(parent)
-            loose = (split_named(part, strict=False) for part in reversed(parts) if part not in self.wrappers)
-            self._splits[parent] = next(filter(None, map(split_named, parts)), None) or next(filter(None, loose), None)
+            own = [part for part in parts if part not in self.wrappers]
+            loose = [split_named(part, strict=False) for part in reversed(own)]
+            self._splits[parent] = next(filter(None, [*map(split_named, own), *loose, *map(split_named, parts)]), None)
         return self._splits[parent]
 
     def split_named_by(self, path: str) -> str | None:

@@ -19,18 +19,13 @@ _CLASS_KEYS = ("classification", "class", "label", "class_name", "classname", "c
 
 def read_geojson(folder: Folder) -> Contents | None:
     """A file labels the image of its name, or else the images that it lies on."""
-    paths = folder.ending_in(".geojson", ".json")
-    images, annotations, unpaired = find_images(folder, paths), [], []
-    for path in paths:
-        if (layer := _read_layer(folder, path)) is None:
-            continue
-        folder.claim([path])
-        if path in images:
-            annotations.append(Annotation(images[path], path, layer.boxes_on(open_image(images[path]))))
-        else:
-            unpaired.append(layer)
-    if not (annotations or unpaired):
+    layers = {path: layer for path in folder.ending_in(".geojson", ".json") if (layer := _read_layer(folder, path))}
+    if not layers:
         return None
+    folder.claim(layers)
+    images = find_images(folder, layers)
+    annotations = [Annotation(image, path, layers[path].boxes_on(open_image(image))) for path, image in images.items()]
+    unpaired = [layer for path, layer in layers.items() if path not in images]
     placed: dict[str, Annotation] = {}
     labelled = {annotation.image for annotation in annotations}
     others = [image for image in folder.images if image not in labelled]

@@ -1,6 +1,7 @@
 """Matching label files with images, and dividing them into splits."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from r2mm.data.splits import split_named
 from r2mm.errors import UserError
 
 Listing = tuple[str | None, str, list[str]]  # split, the file or folder that says so, images
+_LABEL_ROW = re.compile(r"imagesource:|([-\d.]+[ \t]+){4}")
 
 
 def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
@@ -90,9 +92,16 @@ def find_lists(folder: Folder) -> dict[str, str | None]:
         and not parent_of(path).endswith(("Segmentation", "Layout", "Action"))  # VOC's other tasks
     ]
     labels = find_images(folder, candidates)  # test.txt may hold the labels of test.jpg
-    lists = {}
-    for paths in by_folder(path for path in candidates if path not in labels).values():
+    lists, label_folders = {}, set(map(parent_of, labels))
+    for parent, paths in by_folder(path for path in candidates if path not in labels).items():
         plain = [path for path in paths if split_named(stem_of(path)) or stem_of(path) == "default"]
+        # Nor is test_07.txt a list when its image is missing.
+        starts = {path: first_text([path]) for path in plain}
+        plain = [
+            path
+            for path, text in starts.items()
+            if (not _LABEL_ROW.match(text) if text else parent not in label_folders)
+        ]
         for path in plain or [path for path in paths if _starts_with_an_image(folder, path)]:
             lists[path] = split_named(stem_of(path), strict=False)
     return lists

@@ -53,7 +53,7 @@ def _is_photo(path: str) -> bool:
 
 def _pair(folder: Folder, photos: Folder, masks: list[str]) -> tuple[dict[str, list[str]], set[str], list[str]]:
     """Each image's masks, the images with a file for each object, and the masks with no image."""
-    files, singles, orphans = defaultdict(list), set(), []
+    files, singles, orphans = defaultdict[str, list[str]](list), set(), list[str]()
     for parent, paths in by_folder(masks).items():
         parts = [part for part in folder.parts(parent) if part in folder.wrappers or not _MASK_WORD.search(part)]
         home, split = str(folder.root.joinpath(*parts)), folder.split_of(paths[0])

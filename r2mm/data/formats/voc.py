@@ -16,7 +16,8 @@ _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(folder: Folder) -> Contents | None:
-    files, stated = {}, {}
+    files: dict[str, tuple[list[Box], tuple[float, float]]] = {}
+    stated = {}
     for path in folder.ending_in(".xml"):
         start = "" if files else read_start(path)  # once one file is VOC, the others hardly need this look
         if "<annotations" in start or format_of_text(".xml", start):  # CVAT's may be large

@@ -31,6 +31,7 @@ def find_config(folder: Folder) -> tuple[str, dict[str, Any]]:
             raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
         if isinstance(config, dict) and ("names" in config or _has_splits(config)):
             configs[path] = config
+    configs = {path: config for path, config in configs.items() if "names" in config} or configs
     if len(configs) > 1:
         first, second, *_ = map(folder.relative, configs)
         raise UserError(f"{folder.root} has both {first} and {second}; give the path of the one to use")
@@ -99,6 +100,8 @@ def _locate(home: Path, base: object, entry: str) -> Path | None:
     start, end = ([part for part in text.split("/") if part not in ("", ".", "..")] for text in (base, entry))
     parts = start + end
     tails = [home.joinpath(*parts[cut:]) for cut in range(len(parts))]
+    if start and stated != home.joinpath(*end) and os.path.isdir(stated.parent) and len(end) > 1:  # noqa: PTH112
+        return stated if stated.exists() else None  # `path` is sound, so a namesake here is another set's
     # Roboflow writes ../train/images for its own folder, whatever lies beside that.
     is_roboflow = not base and entry.startswith("../") and len(end) == 2 and split_named(end[0])
     places = [*(tails[:1] if is_roboflow else []), stated, *tails]
