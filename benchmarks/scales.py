@@ -69,9 +69,11 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory()
     detector, samples = Detector(args.model), read_dataset(args.data).split(args.split)
-    usual = Counter((sample.width, sample.height) for sample in samples).most_common(1)[0][0]
-    paths = [sample.path for sample in samples if (sample.width, sample.height) == usual]
-    images = [read_image(paths[i]) for i in np.random.default_rng(0).permutation(len(paths))[: max(args.most, 64)]]
+    # A mosaic needs images of one size, so the larger half of them is cut to it.
+    width, height = np.median([(sample.width, sample.height) for sample in samples], 0).astype(int)
+    paths = [sample.path for sample in samples if sample.width >= width and sample.height >= height]
+    chosen = np.random.default_rng(0).permutation(len(paths))[: max(args.most, 64)]
+    images = [read_image(paths[index])[:height, :width] for index in chosen]
     counted = list(zip(images, detector(images), strict=True))
     if args.forget_sizes:
         detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None))

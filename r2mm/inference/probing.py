@@ -18,9 +18,14 @@ DECISIVE = 0.58  # on BCCD, models reach 0.63 to 0.66 at their own scale, and 0.
 FOLLOWED = 2  # objects of the best scale so far, at which the next one takes a look too
 
 
+def _sureness(found: Detections, doubt: float) -> float:
+    """The mean score, weighed by itself. ``doubt`` lowers that of a few objects."""
+    return float(np.square(found.scores).sum() / (found.scores.sum() + doubt))
+
+
 def is_decisive(found: Detections, least: float = DECISIVE) -> bool:
     """Whether the scores are mostly high or nothing. At a wrong scale, many are middling."""
-    return bool(np.square(found.scores).sum() > least * (found.scores.sum() + 0.5))
+    return _sureness(found, 0.5) > least
 
 
 def _evidence(found: Detections) -> np.ndarray:
@@ -43,6 +48,10 @@ class Sight:
     @property
     def strength(self) -> float:
         return float((self.found.scores.astype(float) ** 4).sum())
+
+    @property
+    def sureness(self) -> float:
+        return _sureness(self.found, 0.1)
 
     def evidence_in(self, windows: np.ndarray) -> float:
         """Its own windows may overlap, so the best one speaks for each of these."""
@@ -71,8 +80,10 @@ class Probe:
         for scale in scales[1:]:
             self._follow(best)
             finer = self._sight(scale, spread)
-            new, old = ((one.evidence_in(finer.windows) * odds[one.scale], odds[one.scale]) for one in (finer, best))
-            if new >= old:
+            # Far from its scale a network takes parts for objects, with middling scores. Nearer, that is only noise.
+            power = 4 if scale > 1.5 * best.scale else 0
+            new, old = (one.evidence_in(finer.windows) * one.sureness**power * odds[one.scale] for one in (finer, best))
+            if (new, odds[scale]) >= (old, odds[best.scale]):
                 best = finer
             elif best.strength >= CLEAR and scale > 1.9 * best.scale:
                 break

@@ -79,7 +79,9 @@ def merge_tiles(
     best, corners = order[firsts], found.corners[order]
     in_pieces = np.flatnonzero(cut[best] & (pieces > 1))
     values = found.shapes.values[best]
-    outlines = [corners[firsts[i] : firsts[i] + pieces[i]].reshape(-1, 2) for i in in_pieces]
+    # Slivers come last, and are left out: the box of one may have any angle.
+    needed = np.bincount(objects, ~redundant.any(1)).astype(int)
+    outlines = [corners[firsts[i] : firsts[i] + (needed[i] or pieces[i])].reshape(-1, 2) for i in in_pieces]
     values[in_pieces] = found.shapes.around(outlines).values
     only_slivers = np.logical_and.reduceat(redundant[order], firsts).any(1)
     merged = replace(found[best], shapes=type(found.shapes)(values))[~only_slivers]

@@ -74,6 +74,8 @@ def write_model(path, box_type="upright", bands=3, exact=True, described=None, *
             gain = 1 / logits.std((0, 2, 3))
             last.bias.copy_((last.bias - logits.mean((0, 2, 3))) * gain - 2)
             last.weight *= gain[:, None, None, None]
+        for parameter in network.parameters():  # a random network would magnify the rounding of a safetensors export
+            parameter.copy_(parameter.half())
     torch.save({"r2mm": card.to_plain(), "state_dict": network.state_dict()}, path)
     return path
 

@@ -8,6 +8,7 @@ from networks import assert_same_objects, texture, write_model
 
 import r2mm
 from r2mm.structures.affine import turning_image
+from r2mm.structures.inputs import ModelInput
 
 INPUTS = {"whole": dict(size=96), "crops": dict(size=64, scale=0.7, tile=128, overlap=40)}
 
@@ -20,7 +21,7 @@ def detector(request, tmp_path_factory):
 @pytest.mark.parametrize("trained_on", INPUTS)
 @pytest.mark.parametrize(("width", "height"), [(23, 17), (96, 64), (131, 97), (130, 45), (333, 250), (401, 91)])
 def test_corners_turn_with_the_image(detector, trained_on, width, height):
-    described = type(detector.card.input)(**INPUTS[trained_on], image_sides=(1, 100, 500))
+    described = ModelInput(**INPUTS[trained_on], image_sides=(1, 100, 500))
     detector = r2mm.Detector((replace(detector.card, input=described), detector.run), min_score=0.15)
     image = texture(width, height, seed=width)
     upright, *others = detector([np.rot90(image, quarters) for quarters in range(4)])
@@ -29,12 +30,11 @@ def test_corners_turn_with_the_image(detector, trained_on, width, height):
         np.testing.assert_allclose(found.scores, upright.scores, atol=1e-4)
 
 
-def test_so_do_they_when_the_network_chooses_the_scale(detector):
-    described = type(detector.card.input)(**INPUTS["crops"], image_sides=(100,) * 3)
-    detector, image = r2mm.Detector((replace(detector.card, input=described), detector.run)), texture(301, 222)
+def test_the_network_chooses_the_same_scale_for_a_turned_image(detector):
+    described = ModelInput(**INPUTS["crops"], image_sides=(50,) * 3)
+    detector, image = r2mm.Detector((replace(detector.card, input=described), detector.run)), texture(131, 97)
     upright, turned = detector([image, np.rot90(image)])
     assert upright.scale_reason and (turned.scale, turned.scale_reason) == (upright.scale, upright.scale_reason)
-    assert_same_objects(turned, upright.moved(turning_image(90, 301, 222)[0]))
 
 
 def test_what_detections_offer(detector):

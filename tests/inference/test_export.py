@@ -69,26 +69,16 @@ TIMM = dict(backbone=dict(type="TimmBackbone", name="mobilenetv4_conv_small_035"
 
 
 @pytest.mark.parametrize(
-    ("options", "formats"),
-    [
-        (dict(box_type="oriented", bands=5), ["onnx", "pt2", "safetensors"]),
-        (dict(exact=False, **TIMM), ["onnx", "pt2", "safetensors"]),
-    ],
-    ids=["oriented on five bands", "timm"],
+    "options", [dict(box_type="oriented", bands=5), dict(exact=False, **TIMM)], ids=["oriented on five bands", "timm"]
 )
-def test_every_kind_of_detector_exports(options, formats, tmp_path):
+def test_every_kind_of_detector_exports(options, tmp_path):
     path = write_model(tmp_path / "model.pth", **options)
-    as_onnx, as_program, as_safetensors = r2mm.export(path, formats)
-    image = texture(150, 97, options.get("bands", 3))
-    (expected,) = r2mm.Detector(path, "cpu", scale=1)(image)
-    assert_same_objects(r2mm.Detector(as_onnx, scale=1)(image)[0], expected)
-    images = torch.from_numpy(image[:64, :96]).permute(2, 0, 1)[None] / 255
-    with torch.no_grad():
-        boxes, scores = load_network(path)[1](images)
-        for run, tolerance in ((torch.export.load(as_program).module(), 1e-3), (load_network(as_safetensors)[1], 0.05)):
-            other_boxes, other_scores = run(images)
-            torch.testing.assert_close(other_scores, scores, rtol=0, atol=tolerance)
-            assert (other_boxes - boxes).abs().median() < 10 * tolerance
+    as_onnx, as_program, as_safetensors = r2mm.export(path, ["onnx", "pt2", "safetensors"])
+    image, detector = texture(150, 97, options.get("bands", 3)), r2mm.Detector(path, "cpu", scale=1)
+    program = torch.export.load(as_program).module()
+    by_program = detector.card, lambda pixels: program(torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255)
+    for model in (as_onnx, by_program, as_safetensors):
+        assert_same_objects(r2mm.Detector(model, "cpu", scale=1)(image)[0], detector(image)[0])
 
 
 def test_an_export_never_replaces_its_checkpoint_and_names_a_wrong_format(tmp_path):

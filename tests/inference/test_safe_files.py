@@ -92,14 +92,15 @@ def test_a_type_string_is_never_resolved(kind, changed, marker, tmp_path):
         r2mm.Detector(changed(lambda checkpoint: checkpoint["r2mm"].update(card)))
 
 
-def test_a_stock_checkpoint_opens_and_its_embedded_config_is_not_run(changed, marker, tiny_run, cli, scenes):
+def test_a_stock_checkpoint_opens_and_its_embedded_config_is_not_run(changed, marker, tiny_run, trained, cli, scenes):
     def as_stock(checkpoint):
         del checkpoint["r2mm"]
         checkpoint["meta"].update(dict.fromkeys(["cfg", "config"], f"open({str(marker)!r}, 'w')"))
         checkpoint["message_hub"] = dict(log_scalars={"loss": HistoryBuffer([1.0], [1])}, best=np.float64(0.5))
 
     allowed, path = torch.serialization.get_safe_globals(), changed(as_stock)
-    assert read_checkpoint(tiny_run(resume=str(path), train_cfg__max_epochs=15) / "last.pth")["meta"]["epoch"] == 15
+    resumed = tiny_run(trained / "config.py", resume=str(path), train_cfg__max_epochs=15)
+    assert read_checkpoint(resumed / "last.pth")["meta"]["epoch"] == 15
     assert cli("test", "sbdet_n", path, "--data", scenes, "--cfg-options", "input_size=64")[0] == 0
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
     assert torch.load(path, weights_only=False)["message_hub"]["log_scalars"]["loss"].mean() == 1

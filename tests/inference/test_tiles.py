@@ -83,3 +83,10 @@ def test_tiles_keep_the_exact_detectors_promise(real_data):
     image = read_image(list_images(real_data / "bccd")[0])[:479, :637]
     same, compared = count_same(*detector([image, np.rot90(image)]), 1, 637, 479)
     assert same == pytest.approx(compared) and compared > 30
+
+
+def test_a_scenes_picture_is_put_together_from_its_tiles():
+    detector = patch_finder(scale=0.8, tile=128, overlap=32, image_sides=(600,) * 3)
+    detector.picture_side, image = lambda _: 200, painted(600, 390, [(30, 60, 450, 210), (510, 300, 600, 390)])
+    difference = detector(image)[0].overview - cv2.resize(image, (200, 130), interpolation=cv2.INTER_AREA).astype(int)
+    assert np.abs(difference).mean() < 1 and np.abs(difference).max() < 128
