@@ -149,7 +149,7 @@ class Detector(Predictor[Detections]):
             found = found or self._in_tiles(view, scale.value, [*ways, self._probing])
             if is_decisive(found[-1]):
                 return scale, found
-            scale, seen = None, {scale.value: found[-1]}
+            seen, scale = {scale.value: found[-1]}, None
         scale = scale or find_scale(self.card.input, view.width, view.height, partial(self._look, view), seen)
         return scale, found if found and scale == job.scale else self._in_tiles(view, scale.value, ways)
 
@@ -157,7 +157,7 @@ class Detector(Predictor[Detections]):
         self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]
     ) -> Iterator[tuple[Tile, list[Detections]]]:
         pixels = int((grid[0, 2:] - grid[0, :2]).prod())
-        count = int(np.clip(self.batch_pixels / (pixels * scale**2), 1, 256))
+        count = int(np.clip(round(self.batch_pixels / (pixels * scale**2)), 1, 256))
         depth = int(np.clip(PIXELS_AHEAD / pixels, 1, 2 * count))
         for tiles in batched(ahead(partial(self._tile, view, scale), grid, depth), count):
             yield from zip(tiles, self._detect(tiles, ways), strict=True)

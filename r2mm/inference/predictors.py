@@ -22,7 +22,8 @@ from r2mm.structures.bands import Bands, parse_bands
 Source = Any  # a path, an array, a tensor, a PIL image, a Raster or a View
 Plane = dict[str, int]
 Result = TypeVar("Result")
-PIXELS_PER_BATCH = {"cpu": 640**2, "cuda": 32 * 640**2}
+# On a CPU, the maps of a larger batch go back to the system each time, and their page faults cost a third more.
+PIXELS_PER_BATCH = {"cpu": 2 * 320**2, "cuda": 32 * 640**2}
 
 
 def batched(items: Iterable, size: int) -> Iterator[list]:
@@ -114,7 +115,7 @@ class Predictor(Generic[Result]):
         self.picture_side: Callable[[View], int] | None = None  # at which the caller is going to draw an image
         self.batch_pixels = PIXELS_PER_BATCH["cuda" if "cuda" in str(getattr(self.run, "device", "")) else "cpu"]
         side = described.scale * described.image_sides[1] if described.scale and described.image_sides else 0
-        self.batch_size = int(np.clip(self.batch_pixels // max(side, described.size) ** 2, 1, 256))
+        self.batch_size = int(np.clip(round(self.batch_pixels / max(side, described.size) ** 2), 1, 256))
 
     def __call__(self, images: Source | Iterable[Source]) -> list[Result]:
         """One result for each image, or each plane of a stack, given an image, a folder or several images."""

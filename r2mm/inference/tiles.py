@@ -48,7 +48,7 @@ def _objects(tiles: Sequence[Detections], windows: np.ndarray, edge: float, by_c
     """For each box of all the tiles, the number of the object that it shows."""
     starts, links = np.cumsum([0, *map(len, tiles)]), [np.empty((0, 2), int)]
     for i, window in enumerate(windows):
-        for j in np.flatnonzero(((window[:2] < windows[:i, 2:]) & (windows[:i, :2] < window[2:])).all(1)):
+        for j in np.flatnonzero(((window[:2] < windows[:i, 2:]) & (windows[:i, :2] < window[2:])).all(1)).tolist():
             links.append(_same_objects((tiles[i], tiles[j]), windows[[i, j]], edge, by_class) + starts[[i, j]])
     pairs, lowest = np.concatenate(links), np.arange(starts[-1])
     while (lowest[pairs[:, 0]] != lowest[pairs[:, 1]]).any():  # importing scipy for this would take longer
@@ -83,6 +83,6 @@ def merge_tiles(
     needed = np.bincount(objects, ~redundant.any(1)).astype(int)
     outlines = [corners[firsts[i] : firsts[i] + (needed[i] or pieces[i])].reshape(-1, 2) for i in in_pieces]
     values[in_pieces] = found.shapes.around(outlines).values
-    only_slivers = np.logical_and.reduceat(redundant[order], firsts).any(1)
+    only_slivers = np.logical_and.reduceat(redundant[order], firsts).max(1)
     merged = replace(found[best], shapes=type(found.shapes)(values))[~only_slivers]
     return merged[np.argsort(-merged.scores, kind="stable")]
