@@ -88,7 +88,7 @@ class HistoryHook(RuntimeInfoHook):
 
     def after_train(self, runner: Any) -> None:
         super().after_train(runner)
-        if is_main_process() and self.history:
+        if is_main_process() and any("loss" in entry for entry in self.history):
             self._plot(runner)
 
     def _plot(self, runner: Any) -> None:
@@ -96,6 +96,7 @@ class HistoryHook(RuntimeInfoHook):
         self.plotted = time.monotonic()
 
     def _record(self, runner: Any, epoch: float, metrics: dict) -> None:
+        self._read(runner)
         if not self.history or self.history[-1]["iter"] != runner.iter:
             self.history.append({"epoch": epoch, "iter": runner.iter})
         losses = {key: float(np.mean(values)) for key, values in self.this_epoch.items()}

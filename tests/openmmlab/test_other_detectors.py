@@ -13,7 +13,7 @@ from r2mm.errors import UserError
 from r2mm.openmmlab.configs import LOADERS, dicts_in, load_config
 from r2mm.workflows.training import build_runner
 
-NARROW_HEAD = dict(in_channels=32, feat_channels=32, stacked_convs=1, anchor_generator=dict(octave_base_scale=2))
+NARROW_HEAD = dict(in_channels=64, feat_channels=64, stacked_convs=1, anchor_generator=dict(octave_base_scale=2))
 
 
 def backbone(**options):
@@ -30,7 +30,7 @@ def small_copy(name, folder):
         part.update({key: 16 for key in ("num", "max_per_img") if key in part})
         part.update({"score_thr": 0.0} if "score_thr" in part else {})
     if name == "retinanet":
-        cfg.merge_from_dict({"model.neck.out_channels": 32, "model.bbox_head": NARROW_HEAD})
+        cfg.merge_from_dict({"model.neck.out_channels": 64, "model.bbox_head": NARROW_HEAD})
     cfg.dump(folder / "small.py")
     return folder / "small.py"
 
@@ -54,7 +54,9 @@ def test_each_detector_trains_scores_and_predicts(name, tiny_run, with_masks, sc
     run = tiny_run(small_copy(name, tmp_path), with_masks)
     detector = r2mm.Detector(run / "last.pth", "cpu", min_score=0.0)
     (found,) = detector(scenes / "test" / "test_0000.jpg")
-    assert len(found) > 16 and found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
+    # The config's limit of 16 is lifted, but each of an R-CNN's 16 proposals is one object at most.
+    assert len(found) in range(8, 17) if "rcnn" in name else len(found) > 16
+    assert found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
     metrics = r2mm.test(run / "last.pth", config=run / "config.py", device="cpu")
     assert metrics["AP"] == json.loads((run / "history.json").read_text())[-1]["AP"] and metrics["images"] == 1
     assert ("coco/segm_mAP" in metrics) == (name == "mask_rcnn")

@@ -16,3 +16,9 @@ def sixty_steps(tmp_path_factory):
 @pytest.fixture
 def skilled(sixty_steps):
     return sixty_steps / "last.pth"
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """They are a third of a tiny run's time. The shared runs, which are made before this, have theirs."""
+    monkeypatch.setattr("r2mm.training.hooks.plot_curves", lambda *_: None)

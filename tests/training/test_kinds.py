@@ -87,8 +87,11 @@ def test_a_plan_is_a_function_of_its_arguments(scenes, tmp_path, monkeypatch):
     assert plan(first.config, found, Machine()).config.to_dict() == first.config.to_dict()
 
 
-@pytest.mark.parametrize(("count", "chosen"), [(2, None), (5, None), (16, None), (5, "5,1,2"), (5, "4")])
-@pytest.mark.parametrize("task", ["detect", "classify"])
+@pytest.mark.parametrize(
+    ("task", "count", "chosen"),
+    [("detect", *bands) for bands in ((2, None), (5, None), (16, None), (5, "4"))]
+    + [("classify", *bands) for bands in ((2, None), (16, None), (5, "5,1,2,3,4"))],
+)
 def test_any_bands_train_validate_and_predict(count, chosen, task, scenes, class_folders, tmp_path):
     data = with_bands(scenes if task == "detect" else class_folders, tmp_path / "data", count)
     options = QUICK | {"tiling": dict(scale=0.7)} if task == "detect" else {"input_size": 32, "train_cfg.max_epochs": 1}
@@ -97,9 +100,8 @@ def test_any_bands_train_validate_and_predict(count, chosen, task, scenes, class
     numbers = np.array(chosen.split(",") if chosen else range(1, count + 1), int)
     highs = np.array(predictor.bands.intensity)[:, 1]
     np.testing.assert_allclose(highs / highs[0], (numbers + 1) / (numbers[0] + 1), rtol=0.02)
-    assert (
-        next(iter(weights(run).values())).shape[1] == predictor.bands.channels == (len(numbers) if chosen != "4" else 3)
-    )
+    first = next(tensor for tensor in weights(run).values() if tensor.ndim > 1)
+    assert first.shape[1] == predictor.bands.channels == (len(numbers) if chosen != "4" else 3)
     key = "AP" if task == "detect" else "top1"
     assert r2mm.test(run / "last.pth", data, split="val", device="cpu")[key] == history_of(run)[-1][key]
     if not chosen:

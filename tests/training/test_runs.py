@@ -218,6 +218,12 @@ def test_sixty_steps_give_a_checkpoint_that_finds_objects_and_a_log_that_says_so
     assert f"best AP {metrics['AP']:.3f}, at epoch 2" in log.splitlines()[-1]
 
 
+def test_crops_are_never_written_so_nodes_have_none_to_race_for(sixty_steps):
+    images = [path for path in sixty_steps.parent.rglob("*") if path.suffix in (".jpg", ".png", ".tif")]
+    assert weights(sixty_steps, key="r2mm")["input"]["scale"] == 1 and len(images) == 240 + 16 + 2
+    assert {path.name for path in images if sixty_steps in path.parents} == {"predictions.jpg", "curves.png"}
+
+
 def test_what_is_saved_unvalidated_has_statistics_that_fit_its_weights(class_folders, tmp_path):
     options = {"input_size": 32, "train_cfg.max_epochs": 2, "model.augment": None, "model.name": "resnet10t"}
     options |= dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))
@@ -309,11 +315,9 @@ def test_an_image_that_was_trained_on_is_not_scored_whatever_became_of_the_folde
         (place := data / ("train" if path.stem in trained_on[:4] else "val")).mkdir(exist_ok=True)
         path.rename(place / path.name)
     options = {"test_evaluator": dict(type="DumpDetResults", out_file_path=str(tmp_path / "found.pkl"))}
-    options |= (
-        {"test_dataloader.dataset.pipeline.1": dict(_delete_=True, type="Resize", scale=(64, 64))}
-        if loop != "ours"
-        else {}
-    )
+    if loop != "ours":  # which never stretches an image
+        steps = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=(64, 64)), dict(type="PackDetInputs")]
+        options["test_dataloader.dataset.pipeline"] = steps
     r2mm.test(checkpoint, data, config=run / "config.py", cfg_options=options, device="cpu")
     scored = np.load(tmp_path / "found.pkl", allow_pickle=True)
     assert sorted(Path(one["img_path"]).stem for one in scored) == sorted(unseen)
