@@ -110,7 +110,7 @@ def config_text(cfg: Config) -> str:
 
 def dotted(settings: Mapping, skipping: Collection[str] = ()) -> dict[str, Any]:
     """The values of nested dicts, by names such as ``--cfg-options`` takes."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in skipping:
             is_nested = isinstance(value, Mapping)
