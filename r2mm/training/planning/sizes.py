@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
 
 import numpy as np
 from mmengine import Config
@@ -70,7 +69,10 @@ def stated_tiling(cfg: Config) -> dict | None:
     if not isinstance(tiling, Mapping) or set(tiling) - {"scale", "overlap", "_delete_"}:
         raise UserError(f"tiling must be None, 'auto' or dict(scale=..., overlap=...), not {tiling!r}")
     scale, overlap = tiling.get("scale", AUTO), tiling.get("overlap", AUTO)
-    if not all(value == AUTO or (isinstance(value, Real) and value >= 0) for value in (scale, overlap)) or not scale:
+    if (
+        not all(value == AUTO or (isinstance(value, int | float) and value >= 0) for value in (scale, overlap))
+        or not scale
+    ):
         raise UserError(f"tiling needs a scale over 0 and an overlap of 0 or more, not {dict(tiling)}")
     return dict(scale=scale, overlap=overlap)
 
