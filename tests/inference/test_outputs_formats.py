@@ -116,6 +116,7 @@ def test_label_studio_rectangles_turn_about_their_first_corner(kind):
         turned = shapely.affinity.rotate(box, value["rotation"], origin=(0, 0))
         corners.append(np.add(turned.exterior.coords[:4], (value["x"] * 1.6, value["y"] * 1.2)))
     assert_same_corners(corners, found.corners)
+    assert not read_dataset(OUT / "labelstudio").problems
 
 
 @pytest.mark.parametrize("name", FORMATS)

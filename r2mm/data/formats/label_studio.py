@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from r2mm.data.class_names import class_name
 from r2mm.data.formats.annotations import NO_AREA, UNNAMED, Annotation, Box, Contents
-from r2mm.data.formats.files import blamed_on, name_of, read_json
+from r2mm.data.formats.files import blamed_on, name_of, read_json, read_start
 from r2mm.data.formats.folder import Folder
 from r2mm.data.formats.label_files import place_named
 from r2mm.data.images import is_image
@@ -39,7 +39,10 @@ def read_label_studio(folder: Folder) -> Contents | None:
                 size = next((_size(region) for region in regions if "original_width" in region), (0, 0))
                 annotations.append(Annotation(name, path, boxes, size, in_fractions=True))
         place_named(folder, path, annotations, contents.splits)
-    return contents if contents.splits else None
+    if not contents.splits:
+        return None
+    folder.claim([path for path in folder.ending_in(".xml") if read_start(path).startswith("<View")])  # its interface
+    return contents
 
 
 def _is_task(task: object) -> bool:
