@@ -20,6 +20,7 @@ from r2mm.structures.boxes import Boxes, UprightBoxes
 from r2mm.structures.instances import Instances
 
 MAX_HELD_OUT = 5000
+NO_CLASS = -1  # the group of the images with no object
 
 ImageKind = tuple[int, np.dtype]  # bands, and their type
 Split = TypeVar("Split", bound=Sized)
@@ -108,7 +109,7 @@ class SplitData(ABC, Generic[Split]):
             raise UserError(f"{self.root} has only test images, which are never trained on")
         (whole,) = present
         if len(whole) < 2:
-            raise UserError(f"{self.root} has one image to train on; validation needs a second")
+            raise UserError(f"{self.root} has one image, and validation needs a second: add one, or cut it in two")
         names = self.names(whole)
         if not earlier:
             chosen = self._choose_held_out(whole, names)
@@ -133,8 +134,14 @@ class SplitData(ABC, Generic[Split]):
             leaders = list(range(len(whole)))
         distinct, groups = sorted(set(leaders)), self._groups(whole)
         count = min(max(round(self.HELD_OUT_SHARE * len(distinct)), 1), MAX_HELD_OUT)
-        picks = choose_held_out([names[index] for index in distinct], [groups[index] for index in distinct], count)
-        chosen = {distinct[pick] for pick in picks}
+
+        def pick(among: list[int], count: int) -> set[int]:
+            rows = choose_held_out([names[index] for index in among], [groups[index] for index in among], count)
+            return {among[row] for row in rows}
+
+        chosen, labelled = pick(distinct, count), [index for index in distinct if groups[index] != NO_CLASS]
+        if len(labelled) > 1 and chosen.isdisjoint(labelled):  # empty images alone cannot be scored
+            chosen |= pick(labelled, 1)
         return {index for index, leader in enumerate(leaders) if leader in chosen}
 
     def names(self, split: Split | str) -> list[str]:
@@ -212,7 +219,7 @@ class LabelledImages(SplitData[list[Sample]]):
     def _groups(self, split: list[Sample]) -> list[int]:
         # Ties go by name, so the order of the classes does not change the choice.
         rarity = list(zip(self.class_counts(split).tolist(), self.classes, strict=True))
-        return [min(sample.labels.tolist(), key=rarity.__getitem__, default=-1) for sample in split]
+        return [min(sample.labels.tolist(), key=rarity.__getitem__, default=NO_CLASS) for sample in split]
 
     def take(self, split: list[Sample], indices: list[int]) -> list[Sample]:
         return [split[index] for index in indices]

@@ -252,6 +252,14 @@ def test_the_held_out_images_depend_on_their_names_alone():
         data.split("dev")
 
 
+@pytest.mark.parametrize("labels", [[0, 0], [0, 1], [0, 1, 2]])
+def test_among_mostly_empty_images_both_splits_get_objects(labels):
+    samples = [Sample.of(f"/one/{n}.jpg", 100, 50, [BOX], [label]) for n, label in enumerate(labels)]
+    samples += [Sample.of(f"/one/empty{n}.jpg", 100, 50, [], []) for n in range(8)]
+    data = LabelledImages(Path("/one"), "coco", ("a", "b", "c"), {"train": samples}).for_training()
+    assert [sum(map(len, data.split(name))) for name in ("train", "val")] == [len(labels) - 1, 1]
+
+
 def test_classes_match_by_name():
     data = scenes("/one")
     renumbered = data.with_classes(["rare", "new", "common"])
