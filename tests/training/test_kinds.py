@@ -9,7 +9,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
-from running import QUICK, flags, history_of, weights
+from running import QUICK, edited, flags, history_of, weights
 
 import r2mm
 from r2mm.data.scenes import write_scenes
@@ -168,3 +168,28 @@ def test_mixing_takes_any_batch_and_its_targets_follow_its_pixels(count, monkeyp
         targets = model(labels.view(-1, 1, 1, 1).expand(-1, 3, 32, 32) * 50.0, labels, "loss")["loss"]
         torch.testing.assert_close(targets @ torch.arange(count + 1.0), seen[-1].mean((1, 2, 3)) * 255 / 50)
     assert count == 1 or 0 < targets[0, 0] < 1
+
+
+@pytest.mark.parametrize(("count", "factor", "cause"), [(3, 1, "has 3 bands"), (2, 1e-4, "has values from")])
+def test_an_unsuitable_validation_image_is_refused_before_training(count, factor, cause, scenes, tmp_path):
+    odd = sorted((data := with_bands(scenes, tmp_path / "data", 2)).glob("val*/*.tif"))[-1]
+    pixels = (tifffile.imread(odd)[..., [0] * count] * factor).astype(np.float32)
+    tifffile.imwrite(odd, pixels, photometric="minisblack", planarconfig="contig")
+    with pytest.raises(UserError, match=f"validation image .*{odd.name} {cause}"):
+        build_runner(None, data, tmp_path / "run", device="cpu")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("epochs", [20, 100])
+def test_a_number_of_epochs_does_not_shorten_each(epochs, scenes):
+    def crops(options):
+        use_folder(recipe := load_config("sbdet_t_exact", options), scenes)
+        return plan(recipe, survey(recipe), Machine()).config.train_dataloader.dataset.tiling.crops
+
+    assert crops({"train_cfg.max_epochs": epochs}) == crops({}) == 25 * 8 > crops({"train_cfg.max_epochs": 1})
+
+
+def test_a_class_that_cannot_be_learned_is_named(scenes, tmp_path):
+    data = edited(scenes, tmp_path / "data", lambda data: data["categories"].append(dict(id=9, name="rare")))
+    use_folder(recipe := load_config("sbdet_t_exact"), data)
+    assert any("no training image shows rare," in note for note in plan(recipe, survey(recipe), Machine()).notes)

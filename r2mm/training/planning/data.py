@@ -6,6 +6,7 @@ from typing import Any
 from mmengine import Config, ConfigDict
 
 from r2mm.checkpoints.files import State
+from r2mm.data.samples import first_few
 from r2mm.errors import UserError
 from r2mm.evaluation.scoring import detections_to_keep
 from r2mm.inference.loading import has_our_head
@@ -98,7 +99,7 @@ def describe_images(cfg: Config, bands: Bands, classes: list[str], box_type: str
             step.update(type="LoadImage", **reading)
 
 
-def _check_labels(cfg: Config, found: Survey) -> None:
+def _check_labels(cfg: Config, found: Survey, say: Say) -> None:
     data = found.data
     train = data.split(found.splits["train"])
     if not any(len(sample.counted) for sample in train):
@@ -107,6 +108,8 @@ def _check_labels(cfg: Config, found: Survey) -> None:
         raise UserError(f"the validation images of {data.root} have no boxes, so no epoch could be scored or chosen")
     if has_masks(cfg) and any(len(sample) and not all(sample.masks or [None]) for sample in train):
         raise UserError(f"this config trains on masks, which some boxes in {data.root} lack")
+    if unseen := [name for name, count in zip(data.classes, data.class_counts(train), strict=True) if not count]:
+        say(f"classes: no training image shows {first_few(unseen, 10)}, so the model cannot find them")
 
 
 def _describe(found: Survey, say: Say) -> None:
@@ -138,7 +141,7 @@ def attach_data(cfg: Config, found: Survey, weights: State | None, say: Say) -> 
     cfg.update({"bands": found.bands.chosen} if found.bands.chosen else {})
     if task_of(cfg) == "classify":
         return
-    _check_labels(cfg, found)
+    _check_labels(cfg, found, say)
     cfg.boxes = box_type
     if box_type != "upright":
         say(f"boxes: {box_type}; --boxes upright trains on the upright box around each")

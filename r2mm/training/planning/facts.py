@@ -13,7 +13,7 @@ from mmengine.dist import get_world_size
 
 from r2mm.checkpoints.card import ModelCard, digest
 from r2mm.data.copies import fingerprint
-from r2mm.data.images import measure_bands, open_image
+from r2mm.data.images import View, measure_bands, open_image
 from r2mm.errors import UserError
 from r2mm.evaluation.unseen import listed_as_held_out, record_of_training, was_trained_on
 from r2mm.machine import cores, has_fast_bfloat16
@@ -129,6 +129,15 @@ def _bands(cfg: Config, images: Any, start: Start | None) -> Bands:
     return bands
 
 
+def _check_validation_images(samples: list, bands: Bands) -> None:
+    """Now, and not at the first validation, which may be an hour away."""
+    for sample in samples:
+        try:
+            View(open_image(sample.path), bands)
+        except UserError as error:
+            raise UserError(f"a validation image does not suit a model of the training images: {error}") from None
+
+
 def _pixel_size(paths: list[str]) -> float | None:
     sizes: Any = [open_image(path).pixel_size for path in paths[:: -(-len(paths) // _MEASURED)]]
     return float(np.median(sizes)) if all(sizes) and max(sizes) < 1.3 * min(sizes) else None
@@ -178,10 +187,13 @@ def survey(cfg: Config, start: Start | None = None) -> Survey | None:
     splits = _splits(datasets, data)
     train = data.split(splits["train"])
     images = [sample.path for sample in train] if task == "detect" else train.images
+    bands = _bands(cfg, images, start)
+    if task == "detect" and "val" in splits and cfg.get("val_cfg") is not None:
+        _check_validation_images(data.split(splits["val"]), bands)
     return Survey(
         data,
         splits,
-        _bands(cfg, images, start),
+        bands,
         _pixel_size(images) if task == "detect" else None,
         record_of_training(data) if data.held_out and isinstance(images, list) else None,
         _digest(data, f"{splits['train']}+val"),

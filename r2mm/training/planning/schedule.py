@@ -14,6 +14,7 @@ from r2mm.training.planning.facts import Machine, Say
 CPU_STEPS, GPU_STEPS = 1300, 6000
 CROP_STEPS, CROP_IMAGES, CROP_SIZE = 2400, 200, 160  # on a CPU, for that many images in crops of that size
 EPOCH_STEPS = (25, 100)  # of crops, unless the images are more
+TRIAL_EPOCHS = 15  # a run of so few is a trial, whose epochs only cover the images
 VALIDATION_SHARE = 0.25  # of the pixels that are trained on; each costs a third as much
 # In mixed precision, with room to spare.
 TRAINING_BYTES_PER_PIXEL = {"t": 1100, "n": 1100, "s": 2200, "m": 4400, "x": 12000}
@@ -60,7 +61,8 @@ def _seen_pixels(cfg: Config, samples: Sequence[Sample]) -> float:
 def plan_crops(cfg: Config, train: Sequence[Sample], machine: Machine, earlier_steps: int | None) -> int:
     """Settle and give an epoch's crops: about enough to cover the images, in whole batches."""
     batch = cfg.train_dataloader.batch_size * machine.processes
-    least = EPOCH_STEPS[0] if cfg.train_cfg.get("max_epochs") == AUTO else 1
+    epochs = cfg.train_cfg.get("max_epochs", 0)
+    least = EPOCH_STEPS[0] if epochs == AUTO or epochs > TRIAL_EPOCHS else 1
     covering = np.clip(_seen_pixels(cfg, train) / cfg.input_size**2 / batch, least, EPOCH_STEPS[1])
     dataset, steps = datasets_of(cfg)["train"], earlier_steps or math.ceil(max(covering, len(train) / batch))
     crops = (dataset.get("tiling") or {}).get("crops") or batch * steps
