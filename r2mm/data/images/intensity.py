@@ -98,7 +98,8 @@ def is_far_from(values: np.ndarray, expected: Range) -> bool:
         is_normalised = top > 100 and max(-low, high) < 3 and (values % 1).any()
         if is_normalised or 0 < high * 4 < expected[0]:
             return True
-    return bool(middle > 4 * top or (top < 2 and high > 50))
+    is_washed_out = middle > top and high > 8 * top  # a dark field in more bits, whose median is only its background
+    return bool(is_washed_out or middle > 4 * top or (top < 2 and high > 50))
 
 
 def scale(pixels: np.ndarray, ranges: list[Range]) -> np.ndarray:

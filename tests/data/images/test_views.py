@@ -103,6 +103,13 @@ def test_values_in_other_units_are_refused_with_both_ranges(pixels, found):
         seen(pixels, TWELVE_BITS)
 
 
+def test_a_dark_field_in_more_bits_is_refused():
+    field = np.full((64, 64), 400, np.uint16)
+    field[20:30, 20:30] = 4000
+    with pytest.raises(UserError, match="values from 6400 to 64000"):
+        seen(field << 4, TWELVE_BITS)
+
+
 def test_dim_bright_and_blank_images_are_not_refused():
     means = [seen(pixels, TWELVE_BITS).mean() for pixels in (DEEP[..., 0] // 20, DEEP[..., 0] * 3, np.zeros((9, 9)))]
     assert means == pytest.approx([0, 255, 0], abs=1e-3)
