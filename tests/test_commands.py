@@ -58,6 +58,10 @@ MISTAKES = {
     "predict {trained}/last.pth nowhere": "nowhere",
     "predict {trained}/last.pth {scenes} --runtime openvino": "r2mm export",
     "data nowhere": "nowhere",
+    "data {scenes} --json --bands 1": "--out",
+    "train {scenes}": "--data",
+    "train --data {scenes} --cfg-options train_cfg.max_epoch=1": "'max_epoch'",
+    "analyze model.onnx": "give its checkpoint",
     "analyze {scenes}": "history.json",
     "config nonsense": "no such config",
 }
@@ -67,6 +71,7 @@ MISTAKES = {
 def test_a_mistake_gets_one_line_that_names_it(command, cli, scenes, trained):
     Path("broken.py").write_text("model = dict(")
     Path("config.py").write_text("mine = True")
+    Path("model.onnx").touch()
     status, _, errors = cli(*command.format(scenes=scenes, trained=trained).split())
     assert status == 1 and len(errors.splitlines()) == 1 and MISTAKES[command] in errors
 

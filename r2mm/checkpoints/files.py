@@ -67,6 +67,8 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     path = locate(source)
     if path.suffix == ".pt2":
         raise UserError(f"{source}: opening a torch.export program can run code from it; use the ONNX export")
+    if path.suffix == ".onnx":
+        raise UserError(f"{source} is an ONNX export, which only predicts and tests; give its checkpoint")
     try:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:

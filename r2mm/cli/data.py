@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from r2mm.cli import shared
+from r2mm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,6 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    if args.bands and args.json and not args.out:
+        raise UserError("--bands is for the pictures, which --json draws only with --out DIR")
     with shared.lasting_imports():
         from r2mm.data import download, read, report
 

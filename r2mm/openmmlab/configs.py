@@ -38,6 +38,8 @@ def find_config(name: str | Path) -> Path:
         return path
     if path.stem in packaged and packaged[path.stem].as_posix().endswith(path.with_suffix(".py").as_posix()):
         return packaged[path.stem]
+    if path.is_dir():
+        raise UserError(f"{name} is a folder, not a config; a folder of data goes after --data")
     close = difflib.get_close_matches(path.stem, packaged, 1)
     raise UserError(f"{name}: no such config; {f'did you mean {close[0]}? ' if close else ''}`r2mm config` lists them")
 

@@ -45,7 +45,8 @@ def _building(part: str) -> Iterator[None]:
     except UserError:
         raise
     except (KeyError, TypeError, ValueError, AssertionError, FileNotFoundError) as error:
-        cause = str(error).strip("'\"").partition(" Please check")[0].partition("\n")[0] or type(error).__name__
+        text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)  # without a key's quotes
+        cause = text.partition(" Please check")[0].partition("\n")[0] or type(error).__name__
         raise UserError(f"cannot build the config's {part}: {cause}") from None
 
 
