@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 
 from r2mm.openmmlab.configs import load_config
 
@@ -89,6 +91,16 @@ def test_data_reports_and_draws(cli, scenes, class_folders):
     for folder, out in ((scenes, "data"), (class_folders, "data-2")):
         assert cli("data", folder)[0] == 0
         assert {path.name for path in Path("work_dirs", out).iterdir()} == {"samples.jpg", "augmented.jpg"}
+
+
+def test_data_refuses_one_image_of_other_bands_among_many(cli):
+    Path("set").mkdir()
+    for number in range(60):
+        pixels = np.full((16, 16, 5 if number == 31 else 2), number, np.uint8)
+        tifffile.imwrite(f"set/{number}.tif", pixels, photometric="minisblack", planarconfig="contig")
+        Path(f"set/{number}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    status, _, errors = cli("data", "set")
+    assert status == 1 and "31.tif has 5 bands" in errors
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def _detection_samples(
     data: LabelledImages, split: list, rows: np.ndarray, chosen: Chosen
 ) -> tuple[Pictures, Pictures]:
     samples = [split[row] for row in rows]
-    bands = measure_bands([sample.path for sample in samples], chosen)
+    is_mixed = len({count for count, _ in data.image_kinds}) > 1  # the odd image may not be among the drawn ones
+    bands = measure_bands([sample.path for sample in (split if is_mixed else samples)], chosen)
     views = (View(open_image(sample.path), bands).overview(CELL) for sample in samples)
     plain = [
         _drawn(pixels, one, one.width, one.height, data.classes) for pixels, one in zip(views, samples, strict=True)
