@@ -32,7 +32,9 @@ def _columns(items: Sequence[Instances], **further: Sequence[np.ndarray]) -> Col
     boxes[:, 2:] -= boxes[:, :2]
     columns = {name: np.concatenate(parts) for name, parts in further.items()}
     if any(item.shapes.KIND == "oriented" for item in items):
-        columns["obb"] = np.concatenate([item.shapes.values for item in items if len(item)] or [np.empty((0, 5))])
+        columns["obb"] = np.concatenate(
+            [item.shapes.values for item in items if len(item)] or [np.empty((0, 5), np.float32)]
+        )
     return columns | {
         "image": np.arange(1, len(items) + 1).repeat([len(item) for item in items]),
         "category": np.concatenate([item.labels for item in items]) + 1,

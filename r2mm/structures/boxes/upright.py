@@ -54,6 +54,6 @@ class UprightBoxes(Boxes):
         rectangles, kept = np.hstack([self.values[:, :2], self.sides], dtype=float), [np.empty(0, int)]
         for label in np.unique(labels):
             own = np.flatnonzero(labels == label)
-            kept.append(own[np.asarray(cv2.dnn.NMSBoxes(rectangles[own], scores[own], 0, iou), int)])  # type: ignore[arg-type]
+            kept.append(own[np.asarray(cv2.dnn.NMSBoxes(rectangles[own], scores[own], 0, iou), np.int64)])  # type: ignore[arg-type]
         joined = np.sort(np.concatenate(kept))
         return joined[np.argsort(-scores[joined], kind="stable")]
