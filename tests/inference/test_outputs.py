@@ -276,7 +276,9 @@ def test_a_picture_or_video_that_does_not_fit_on_the_disk_is_named(source, capsy
     assert "detections" in records()[0] and not contents(OUT / "drawn")
 
 
-def test_ctrl_c_leaves_the_same_images_in_every_file(monkeypatch):
+def test_ctrl_c_leaves_the_same_images_in_every_file(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     for index in range(6):
         write_image(IN / f"{index}.png", bars(2))
     add = tables.Tables.add
