@@ -1,5 +1,7 @@
 """Bring an image to a network's input size. With ``exact``, each step commutes with a quarter turn."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 
@@ -43,11 +45,12 @@ def center_crop(image: np.ndarray, size: int, share: float = 1.0, exact: bool = 
     return resize(image, size + 2 * left, size + 2 * top, exact)[top : top + size, left : left + size]
 
 
-def warp(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int], repeat_edge: bool = False) -> np.ndarray:
-    """Resample through one of ``structures.affine``'s maps. What lies outside is grey, unless the edge repeats."""
-    border = cv2.BORDER_REPLICATE if repeat_edge else cv2.BORDER_CONSTANT
-    pieces = [image] if image.shape[2] <= 4 else np.array_split(image, -(-image.shape[2] // 4), 2)
-    warped = [
-        cv2.warpAffine(piece, for_opencv(matrix), size, borderMode=border, borderValue=[GREY] * 4) for piece in pieces
-    ]
-    return np.atleast_3d(warped[0]) if len(warped) == 1 else np.dstack(warped)
+def warp(image: np.ndarray, matrix: np.ndarray, out: np.ndarray, repeat_edge: bool = False) -> np.ndarray:
+    """Resample into ``out`` through one of ``structures.affine``'s maps. Outside is grey, unless the edge repeats."""
+    border: dict[str, Any] = dict(borderMode=cv2.BORDER_REPLICATE) if repeat_edge else dict(borderValue=[GREY] * 4)
+    geometry = for_opencv(matrix), out.shape[1::-1]
+    if image.shape[2] == 3:
+        return cv2.warpAffine(image, *geometry, out, **border)
+    for first in range(0, image.shape[2], 4):  # OpenCV takes four bands at most
+        out[..., first : first + 4] = np.atleast_3d(cv2.warpAffine(image[..., first : first + 4], *geometry, **border))
+    return out

@@ -13,7 +13,7 @@ def turn_image(image: np.ndarray, degrees: int) -> np.ndarray:
     """Between the quarter turns the size is kept, so objects keep their scale and the corners are cut."""
     if degrees % 90 == 0:
         return np.ascontiguousarray(np.rot90(image, degrees // 90))
-    return warp(image, *turning_image(degrees, image.shape[1], image.shape[0]))
+    return warp(image, turning_image(degrees, image.shape[1], image.shape[0])[0], np.empty(image.shape, image.dtype))
 
 
 def turn_sample(sample: Sample, degrees: int) -> Sample:

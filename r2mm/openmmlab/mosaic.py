@@ -26,8 +26,9 @@ def _survivors(objects: Instances, window: np.ndarray) -> Instances:
     """Those that, once cut, have sides over 2 px, an aspect under 100, and a tenth of their area or a big share."""
     cut = objects.shapes.clipped(window)
     short, long = np.sort(cut.sides).T
-    enough = cut.areas > np.minimum(0.1 * objects.shapes.areas, 0.25 * (window[2:] - window[:2]).prod())
-    return Instances(cut, objects.labels)[(short > 2) & (long < 100 * short) & enough]
+    enough = short * long > np.minimum(0.1 * objects.shapes.areas, 0.25 * (window[2:] - window[:2]).prod())
+    kept = (short > 2) & (long < 100 * short) & enough
+    return Instances(cut[kept], objects.labels[kept])
 
 
 @TRANSFORMS.register_module()
@@ -86,7 +87,9 @@ class FastMosaic:
             source, target = self.crops.center(index, (cell[2:] - cell[:2]) / 2 / scale), (cell[:2] + cell[2:]) / 2
         else:
             source, target = sides / 2, anchor + (0.5 - corner) * sides * scale
-        return scaling(scale, target) @ turning(np.random.uniform(-degrees, degrees)) @ scaling(1, -source)
+        if not (angle := np.random.uniform(-degrees, degrees)):
+            return scaling(scale, target - scale * source)
+        return scaling(scale, target) @ turning(angle) @ scaling(1, -source)
 
     def _paste(self, canvas: np.ndarray, index: int, cell: np.ndarray, matrix: np.ndarray) -> Instances:
         sample = self.samples[index]
@@ -96,9 +99,8 @@ class FastMosaic:
         if (part[:2] >= part[2:]).any() or (seen[:2] >= seen[2:]).any():
             return Instances(sample.shapes, sample.labels)[:0]
         pixels, to_image = self.images.around(index, seen)
-        size, is_upright = tuple((part[2:] - part[:2]).tolist()), not matrix[0, 1]
         to_part = scaling(1, -part[:2]) @ matrix @ to_image
-        canvas[part[1] : part[3], part[0] : part[2]] = warp(pixels, to_part, size, repeat_edge=is_upright)
+        warp(pixels, to_part, canvas[part[1] : part[3], part[0] : part[2]], repeat_edge=not matrix[0, 1])
         near = ((self.bounds[index][:, 2:] > seen[:2]) & (self.bounds[index][:, :2] < seen[2:])).all(1)
         return _survivors(Instances(sample.shapes[near].moved(matrix), sample.labels[near]), part)
 

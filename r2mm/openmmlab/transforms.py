@@ -59,10 +59,8 @@ class ScaleHSV:
             factors = factors[2] * (1 + np.random.uniform(-1, 1, image.shape[2]) * self.gains[0])
             rows = image.reshape(len(image), -1) * np.tile(factors.astype(np.float32), image.shape[1])
             return {**results, "img": rows.clip(0, 255, out=rows).reshape(image.shape)}
-        table = np.arange(256)[:, None] * factors
-        table[:, 0] %= 180
         hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
-        cv2.LUT(hsv, table.clip(0, 255).astype(np.uint8)[None], dst=hsv)
+        cv2.transform(hsv, np.diag(factors), dst=hsv)  # a hue past 180 wraps on the way back
         return {**results, "img": cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, dst=hsv)}
 
 

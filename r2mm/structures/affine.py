@@ -8,9 +8,12 @@ from numpy.typing import ArrayLike
 
 def scaling(scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> np.ndarray:
     """``point * scale + shift``, each a number or (x, y)."""
-    matrix = np.eye(3)
-    matrix[[0, 1], [0, 1]], matrix[:2, 2] = scale, shift
-    return matrix
+    matrix = np.zeros(9)
+    matrix[0:5:4], matrix[2:6:3], matrix[8] = scale, shift, 1
+    return matrix.reshape(3, 3)
+
+
+_TO_CENTERS, _FROM_CENTERS = scaling(1, -0.5), scaling(1, 0.5)
 
 
 def turning(degrees: float) -> np.ndarray:
@@ -37,4 +40,4 @@ def map_bounds(matrix: np.ndarray, window: np.ndarray) -> np.ndarray:
 
 def for_opencv(matrix: np.ndarray) -> np.ndarray:
     """The 2×3 matrix for ``cv2.warpAffine``, whose whole coordinates are the pixels' centres."""
-    return (scaling(1, -0.5) @ matrix @ scaling(1, 0.5))[:2]
+    return _TO_CENTERS[:2] @ matrix @ _FROM_CENTERS

@@ -36,9 +36,9 @@ class UprightBoxes(Boxes):
 
     def moved(self, matrix: np.ndarray) -> "UprightBoxes":
         """Between the quarter turns, an object is taken to be its box's ellipse."""
-        start, end = np.hsplit(self.values.astype(float), 2)
+        start, end = self.values[:, :2].astype(float), self.values[:, 2:]
         centers, halves = map_points(matrix, (start + end) / 2), np.sqrt((end - start) ** 2 @ matrix[:2, :2].T ** 2) / 2
-        return UprightBoxes(np.hstack([centers - halves, centers + halves]))
+        return UprightBoxes(np.concatenate([centers - halves, centers + halves], 1))
 
     def clipped(self, window: ArrayLike) -> "UprightBoxes":
         left, top, right, bottom = np.asarray(window, np.float32)
