@@ -99,8 +99,18 @@ class FastMosaic:
         if (part[:2] >= part[2:]).any() or (seen[:2] >= seen[2:]).any():
             return Instances(sample.shapes, sample.labels)[:0]
         pixels, to_image = self.images.around(index, seen)
-        to_part = scaling(1, -part[:2]) @ matrix @ to_image
-        warp(pixels, to_part, canvas[part[1] : part[3], part[0] : part[2]], repeat_edge=not matrix[0, 1])
+        out = canvas[part[1] : part[3], part[0] : part[2]]
+        if self.crops or matrix[0, 1] or out.shape[2] != 3:
+            warp(pixels, scaling(1, -part[:2]) @ matrix @ to_image, out, repeat_edge=not matrix[0, 1])
+        else:  # resizing whole pixels is faster, and the boxes follow what that does
+            step = to_image.diagonal()[:2]
+            first, last = (
+                (seen[:2] // step).astype(int),
+                np.minimum(-(-seen[2:] // step), pixels.shape[1::-1]).astype(int),
+            )
+            cv2.resize(pixels[first[1] : last[1], first[0] : last[0]], out.shape[1::-1], out)
+            factor = out.shape[1::-1] / (last - first)
+            matrix = scaling(factor / step, part[:2] - first * factor)
         near = ((self.bounds[index][:, 2:] > seen[:2]) & (self.bounds[index][:, :2] < seen[2:])).all(1)
         return _survivors(Instances(sample.shapes[near].moved(matrix), sample.labels[near]), part)
 
