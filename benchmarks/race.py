@@ -73,7 +73,7 @@ def _train_ours(config: str, options: dict, data: Path, folder: Path, seconds: f
         with tempfile.TemporaryDirectory() as scratch:
             trial = options | {"train_dataloader.dataset.indices": 64, "default_hooks.logger.interval": 15}
             sizes = _planned_sizes(config, data, options)
-            step = _epochs(config, data, Path(scratch) / "run", trial | sizes, 2, 15)[1] / 16  # norms cost one more
+            step = _epochs(config, data, Path(scratch) / "run", trial | sizes, 2, 15)[1] / 19  # norms cost four more
         planned.write_text(str(round(seconds / step / 4)))
     spent = np.cumsum(_epochs(config, data, folder, options, 4, int(planned.read_text())))
     return {f"epoch_{quarter}.pth": float(spent[quarter - 1]) for quarter in QUARTERS}
