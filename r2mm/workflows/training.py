@@ -1,6 +1,7 @@
 """``r2mm train``: from a folder, and perhaps a config, to a run."""
 
 from collections.abc import Mapping, Sequence
+from logging import FileHandler
 from pathlib import Path
 from typing import Any
 
@@ -154,4 +155,7 @@ def train(
         when = f"epoch {best['epoch']}" if saver.by_epoch else f"step {best['iter']}"
         score = f"best {best.get('metric', 'score')} {best['score']:.3f}, at {when}; "
     runner.logger.info(f"done: {score}the checkpoints, curves and config are in {runner.work_dir}")
+    for handler in [one for one in runner.logger.handlers if isinstance(one, FileHandler)]:
+        runner.logger.removeHandler(handler)  # mmengine would go on logging whatever this process does next
+        handler.close()
     return Path(runner.work_dir)

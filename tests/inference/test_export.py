@@ -23,8 +23,10 @@ def exported(trained, tmp_path_factory):
 def test_each_runtime_gives_pytorchs_boxes_on_non_square_images(runtime, exported, trained, scenes):
     image = read_image(scenes / "test/test_0000.jpg")
     images = [image[:40], image[:40], image[:, :31]]
-    expected = r2mm.Detector(trained / "last.pth", "cpu", min_score=0.002)(images)
-    for ours, theirs in zip(r2mm.Detector(exported, runtime=runtime, min_score=0.002)(images), expected, strict=True):
+    expected = r2mm.Detector(trained / "last.pth", "cpu", min_score=0.002, iou=0.9)(images)
+    for ours, theirs in zip(
+        r2mm.Detector(exported, runtime=runtime, min_score=0.002, iou=0.9)(images), expected, strict=True
+    ):
         assert len(theirs) >= 3
         np.testing.assert_allclose(ours.boxes[:3], theirs.boxes[:3], atol=0.02)
 

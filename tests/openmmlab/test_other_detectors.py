@@ -51,11 +51,10 @@ def with_masks(scenes, tmp_path_factory):
 @pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "rtmdet"])
 @pytest.mark.filterwarnings("ignore:an image may have more")
 def test_each_detector_trains_scores_and_predicts(name, tiny_run, with_masks, scenes, tmp_path):
-    run = tiny_run(small_copy(name, tmp_path), with_masks)
-    detector = r2mm.Detector(run / "last.pth", "cpu", min_score=0.0)
+    run = tiny_run(small_copy(name, tmp_path), with_masks, randomness=dict(seed=0))
+    detector = r2mm.Detector(run / "last.pth", "cpu", min_score=0.0, iou=1.0)
     (found,) = detector(scenes / "test" / "test_0000.jpg")
-    # The config's limit of 16 is lifted, but each of an R-CNN's 16 proposals is one object at most.
-    assert len(found) in range(8, 17) if "rcnn" in name else len(found) > 16
+    assert len(found) > 16  # the config's limit is lifted
     assert found.boxes.max() <= 96 and detector.classes == ("plane", "boat", "star")
     metrics = r2mm.test(run / "last.pth", config=run / "config.py", device="cpu")
     assert metrics["AP"] == json.loads((run / "history.json").read_text())[-1]["AP"] and metrics["images"] == 1
