@@ -8,8 +8,8 @@ from mmdet.registry import TRANSFORMS
 
 from r2mm.data.resizing import letterbox
 from r2mm.errors import UserError
+from r2mm.openmmlab.boxes import from_mmdet
 from r2mm.structures.affine import scaling
-from r2mm.structures.boxes import BOX_TYPES
 
 FLIPPED_AXES = {"horizontal": (True, False), "vertical": (False, True), "diagonal": (True, True)}
 
@@ -35,9 +35,7 @@ def to_original(meta: Mapping) -> np.ndarray:
 
 def _moved(boxes: Any, matrix: np.ndarray) -> Any:
     """An array of boxes, or one of mmdet's box types."""
-    values = np.asarray(getattr(boxes, "tensor", boxes))
-    kind = next(kind for kind in BOX_TYPES.values() if values.shape[1] == kind.COLUMNS)
-    moved = kind(values).moved(matrix).values
+    moved = from_mmdet(boxes).moved(matrix).values
     return type(boxes)(moved) if hasattr(boxes, "tensor") else moved
 
 
