@@ -112,7 +112,8 @@ def train_peer_for(name: str, data: LabelledImages, out: Path, marks: list[float
 
     # Its usual three epochs of warm-up could be all of a short run.
     settings.setdefault("warmup_epochs", 50 * settings["batch"] / len(data.split("train")))
-    last = _train(name, data, out, after_step, time=marks[-1] / 3600, **settings)
+    # It picks its optimiser by the epochs, which the time then overrides. With 10 it takes its one for short runs.
+    last = _train(name, data, out, after_step, time=marks[-1] / 3600, epochs=10, **settings)
     if len(saved) < len(marks):  # it has ended with a whole epoch
         saved[str(last.relative_to(out.absolute()))] = marks[-1]
     return saved

@@ -5,24 +5,21 @@ Each run has one thread and the same CPU seconds, without start-up or validation
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from mmengine import DictAction
 from mmengine.hooks import Hook
 
 import r2mm
 from benchmarks import study_data
+from benchmarks.jobs import RESULT, add_flags, prepare_data, run_all, run_folder
 from benchmarks.studies import PIPELINE, YOLOV8
 from r2mm.text import table
 
-OURS, RESULT, BATCH, QUARTERS = "sbdet_t_exact", "result.json", 8, (1, 2, 4)
+OURS, OUT, BATCH, QUARTERS = "sbdet_t_exact", "work_dirs/races", 8, (1, 2, 4)
 _LIKE_OURS = {f"{PIPELINE}.1.gains": (0.015, 0.4, 0.3), f"{PIPELINE}.2.turns": True}
 # A config with its options and its share of the time, or one of Ultralytics' models with its settings.
 MODELS: dict[str, tuple] = {
@@ -45,16 +42,20 @@ class Stopwatch(Hook):
 
     def __init__(self, path: Path) -> None:
         self.path, self.seconds = path, json.loads(path.read_text()) if path.exists() else []
+        self.ticks: list[float] = []
 
     def before_train_epoch(self, runner) -> None:
         self.start = time.process_time()
+
+    def after_train_iter(self, runner, *_, **__) -> None:
+        self.ticks.append(time.process_time())
 
     def after_train_epoch(self, runner) -> None:
         self.seconds[runner.epoch :] = [time.process_time() - self.start]
         self.path.write_text(json.dumps(self.seconds))
 
 
-def _epochs(config: str, data: Path, folder: Path, options: dict, epochs: int, steps: int) -> list[float]:
+def _epochs(config: str, data: Path, folder: Path, options: dict, epochs: int, steps: int) -> Stopwatch:
     from r2mm.workflows.training import build_runner
 
     options = options | {"train_cfg.max_epochs": epochs, "train_dataloader.batch_size": BATCH}
@@ -64,18 +65,18 @@ def _epochs(config: str, data: Path, folder: Path, options: dict, epochs: int, s
     runner = build_runner(config, data, folder, True, options=options, device="cpu")
     runner.register_hook(watch := Stopwatch(folder / "seconds.json"))
     runner.train()
-    return watch.seconds
+    return watch
 
 
 def _train_ours(config: str, options: dict, data: Path, folder: Path, seconds: float) -> dict[str, float]:
     """Four epochs, whose length comes from a short trial."""
     if not (planned := folder / "steps.txt").exists():
         with tempfile.TemporaryDirectory() as scratch:
-            trial = options | {"train_dataloader.dataset.indices": 64, "default_hooks.logger.interval": 15}
+            trial = options | {"train_dataloader.dataset.indices": 64}
             sizes = _planned_sizes(config, data, options)
-            step = _epochs(config, data, Path(scratch) / "run", trial | sizes, 2, 15)[1] / 19  # norms cost four more
+            step = np.diff(_epochs(config, data, Path(scratch) / "run", trial | sizes, 1, 50).ticks)[10:].mean()
         planned.write_text(str(round(seconds / step / 4)))
-    spent = np.cumsum(_epochs(config, data, folder, options, 4, int(planned.read_text())))
+    spent = np.cumsum(_epochs(config, data, folder, options, 4, int(planned.read_text())).seconds)
     return {f"epoch_{quarter}.pth": float(spent[quarter - 1]) for quarter in QUARTERS}
 
 
@@ -89,7 +90,7 @@ def _planned_sizes(config: str, data: Path, options: dict) -> dict:
     return dict(input_size=planned.input_size, tiling=planned.tiling)
 
 
-def run_one(model: str, seed: int, folder: Path, args: argparse.Namespace) -> None:
+def run_one(model: str, seed: int, args: argparse.Namespace) -> None:
     from benchmarks.peer import PeerDetector, train_peer_for, use_ultralytics
     from r2mm.data.read import read_dataset
     from r2mm.evaluation.evaluator import evaluate_detector
@@ -97,6 +98,7 @@ def run_one(model: str, seed: int, folder: Path, args: argparse.Namespace) -> No
 
     keep_freed_memory()
     (name, options, *share), data = MODELS[model], read_dataset(args.data)
+    folder = run_folder(args.out, model, seed)
     if share:
         options = options | {"randomness.seed": seed} | args.cfg_options
         saved = _train_ours(name, options, args.data, folder, args.seconds * share[0])
@@ -138,43 +140,23 @@ def report(out: Path, title: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=DATA)
-    parser.add_argument("--data", type=Path, required=True, help="the public data set")
-    parser.add_argument("--out", type=Path, help="default: work_dirs/races/NAME")
-    parser.add_argument("--seconds", type=float, default=300, help="for each run (default: %(default)s)")
+    add_flags(parser, DATA, OUT)
+    parser.add_argument("--seconds", type=float, default=600, help="for each run (default: %(default)s)")
     parser.add_argument("--seeds", type=int, default=1, help="for ours")
     parser.add_argument("--split", help="to score on (default: test, or else val); choose settings on val")
     parser.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help=f"of: {'; '.join(MODELS)}")
-    parser.add_argument("--peers", type=Path, help="Ultralytics' folder; without it, its models are left out")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE")
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    out = args.out or Path("work_dirs/races") / args.name
-    if prepare := DATA[args.name]:
-        public, args.data = args.data, out / "data"
-        if not (args.data / "test" / "annotations.json").exists():
-            prepare(public, args.data)
+    args.out = args.out or Path(OUT) / args.name
+    prepare_data(args, DATA[args.name])
     if args.one:
-        run_one(args.one[0], int(args.one[1]), Path(args.one[2]), args)
+        run_one(args.one[0], int(args.one[1]), args)
         return 0
-
-    def start(model: str, seed: int) -> int:
-        folder = out / f"{model.lower().replace(' ', '_').replace(',', '')}_seed{seed}"
-        if (folder / RESULT).exists() or (len(MODELS[model]) == 2 and not args.peers):
-            return 0
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "output.txt").open("a") as log:
-            command = [sys.executable, "-m", "benchmarks.race", *sys.argv[1:], "--one", model, str(seed), folder]
-            status = subprocess.call(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        print(f"{model}, seed {seed}: {f'failed; see {log.name}' if status else 'done'}", flush=True)
-        return status
-
     models = args.models or (ORIENTED if args.name == "hrsc" else UPRIGHT)
-    with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(start, model, s) for model in models for s in range(args.seeds if model == OURS else 1)]
-    report(out, args.name)
-    return int(any(job.result() for job in jobs))
+    models = [model for model in models if args.peers or len(MODELS[model]) == 3]
+    runs = [(model, seed) for model in models for seed in range(args.seeds if model == OURS else 1)]
+    status = run_all("benchmarks.race", runs, args, OMP_NUM_THREADS="1")
+    report(args.out, args.name)
+    return status
 
 
 if __name__ == "__main__":

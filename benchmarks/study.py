@@ -2,26 +2,20 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from mmengine import DictAction
 
 import r2mm
+from benchmarks.jobs import RESULT, add_flags, prepare_data, run_all, run_folder
 from benchmarks.studies import MODELS, STUDIES, Study
 from benchmarks.timing import interleaved
 from r2mm.text import table
 
-RESULT = "result.json"
-
-
-def run_folder(out: Path, model: str, seed: int) -> Path:
-    return out / f"{model.lower().replace(' ', '_')}_seed{seed}"
+OUT = "work_dirs/studies"
 
 
 def run_one(study: Study, model: str, seed: int, args: argparse.Namespace) -> None:
@@ -109,44 +103,21 @@ def report(study: Study, out: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--data", type=Path, required=True, help="the public data set")
-    parser.add_argument("--out", type=Path, help="default: work_dirs/studies/STUDY")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time; over 1, training times mean little")
-    parser.add_argument("--peers", type=Path, help="Ultralytics' folder; without it, its models are left out")
-    parser.add_argument(
-        "--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE", help="for every run"
-    )
+    add_flags(parser, STUDIES, OUT)
     parser.add_argument("--estimate", action="store_true", help="train nothing, but time a few steps of each model")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    study, args.out = STUDIES[args.study], args.out or Path("work_dirs/studies") / args.study
-    if study.prepare:
-        public, args.data = args.data, args.out / "data"
-        if not (args.data / "test" / "annotations.json").exists():
-            study.prepare(public, args.data)
+    study, args.out = STUDIES[args.name], args.out or Path(OUT) / args.name
+    prepare_data(args, study.prepare)
     if args.estimate:
         estimate(study, args)
         return 0
     if args.one:
         run_one(study, args.one[0], int(args.one[1]), args)
         return 0
-
-    def start(model: str, seed: int) -> int:
-        folder = run_folder(args.out, model, seed)
-        if (folder / RESULT).exists() or (isinstance(MODELS[model], str) and not args.peers):
-            return 0
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "output.txt").open("a") as log:
-            command = [sys.executable, "-m", "benchmarks.study", *sys.argv[1:], "--one", model, str(seed)]
-            status = subprocess.call(command, stdout=log, stderr=log)
-        print(f"{model}, seed {seed}: {f'failed; see {log.name}' if status else 'done'}", flush=True)
-        return status
-
-    with ThreadPoolExecutor(args.jobs) as pool:
-        jobs = [pool.submit(start, model, seed) for model, count in study.seeds.items() for seed in range(count)]
+    models = [model for model in study.seeds if args.peers or not isinstance(MODELS[model], str)]
+    status = run_all("benchmarks.study", [(model, s) for model in models for s in range(study.seeds[model])], args)
     report(study, args.out)
-    return int(any(job.result() for job in jobs))
+    return status
 
 
 if __name__ == "__main__":
