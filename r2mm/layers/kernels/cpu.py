@@ -4,7 +4,6 @@ Sums are split over a fixed number of parts and joined in order, so results repe
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -13,7 +12,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from r2mm.layers.kernels.openmp import inline, kernel, matrix, number, part_of, share
+from r2mm.layers.kernels.openmp import inline, kernel, matrix, number, part_of, real, share
 
 PARTIAL_SUMS = 64
 ROW = 256  # values that an inner loop needs to run at full speed
@@ -95,15 +94,59 @@ def mix(maps: list[Tensor], weights: Tensor, chunks: int = 1, then_silu: bool = 
     return outputs
 
 
+# A norm has many steps of one value for each field. Every thread repeats them, which is faster than a call to torch.
+# Its kernels take the partial sums, the map, and then the weight, the bias and the statistics of the fields.
+
+
 @inline
 def _rows(job: Any, index: int) -> np.ndarray:
-    """A map in rows as wide as the per-field terms, which are argument 0."""
+    """A map in rows as wide as the partial sums, which hold several pixels if those have few fields."""
     return matrix(job, index).reshape(-1, matrix(job, 0).shape[1])
+
+
+@inline
+def _fields(job: Any) -> int:
+    return matrix(job, 2).shape[1]
+
+
+@inline
+def _terms(job: Any, mean: Any, inv_std: Any) -> Any:
+    """The mean, scale and bias along a row."""
+    weight, bias, terms = matrix(job, 2)[0], matrix(job, 3)[0], np.empty((3, matrix(job, 0).shape[1]), float32)
+    for first in range(0, terms.shape[1], len(bias)):
+        for j in range(len(bias)):
+            terms[0, first + j], terms[1, first + j], terms[2, first + j] = mean[j], weight[j] * inv_std[j], bias[j]
+    return terms[0], terms[1], terms[2]
+
+
+@inline
+def _origin(job: Any) -> np.ndarray:
+    """Sums about a typical value don't cancel: the median of three pixels, at places that no image size lines up."""
+    pixels, origin = matrix(job, 1).reshape(-1, _fields(job)), np.empty(matrix(job, 0).shape[1], float32)
+    a, b, c = pixels[int(0.1459 * len(pixels))], pixels[int(0.4721 * len(pixels))], pixels[int(0.8541 * len(pixels))]
+    for first in range(0, len(origin), len(a)):
+        for j in range(len(a)):
+            origin[first + j] = min(max(a[j], min(b[j], c[j])), max(b[j], c[j]))
+    return origin
+
+
+@inline
+def _means(job: Any) -> Any:
+    """Each field's two sums over the number of its values, and that number."""
+    sums, fields = matrix(job, 0).reshape(PARTIAL_SUMS, -1), _fields(job)
+    rows, means, count = np.zeros(sums.shape[1]), np.zeros((2, fields)), matrix(job, 1).size // fields
+    for part in range(PARTIAL_SUMS):
+        for j in range(len(rows)):
+            rows[j] += sums[part, j]
+    for first in range(0, len(rows), fields):
+        for j in range(fields):
+            means[2 * first // len(rows), j] += rows[first + j] / count
+    return means[0], means[1], count
 
 
 @kernel
 def _moments(job: Any) -> None:
-    origin, x, sums = matrix(job, 0)[0], _rows(job, 1), matrix(job, 2)
+    sums, x, origin = matrix(job, 0), _rows(job, 1), _origin(job)
     for part in share(PARTIAL_SUMS):
         first, second = sums[2 * part], sums[2 * part + 1]
         for i in part_of(len(x), part, PARTIAL_SUMS):
@@ -115,8 +158,18 @@ def _moments(job: Any) -> None:
 
 @kernel
 def _output(job: Any) -> None:
-    terms, x, out = matrix(job, 0), _rows(job, 1), _rows(job, 2)
-    mean, scale, bias = terms[0], terms[1], terms[2]
+    x, kept, out = _rows(job, 1), matrix(job, 4), _rows(job, 5)
+    running_mean, running_var, momentum, eps = matrix(job, 6)[0], matrix(job, 7)[0], real(job, 8), real(job, 9)
+    (first, second, count), origin, own = _means(job), _origin(job), np.empty_like(kept)
+    for j in range(len(first)):
+        var = max(second[j] - first[j] * first[j], 0.0)
+        own[0, j], own[1, j] = origin[j] + first[j], 1 / math.sqrt(var + eps)
+        if len(share(1)):
+            kept[0, j], kept[1, j] = own[0, j], own[1, j]
+            if count > 1:
+                running_mean[j] += momentum * (own[0, j] - running_mean[j])
+                running_var[j] += momentum * (var * count / (count - 1) - running_var[j])
+    mean, scale, bias = _terms(job, own[0], own[1])
     for i in share(len(x)):
         for j in range(len(mean)):
             y = (x[i, j] - mean[j]) * scale[j] + bias[j]
@@ -125,8 +178,8 @@ def _output(job: Any) -> None:
 
 @kernel
 def _through_silu(job: Any) -> None:
-    terms, x, grad, out, sums = matrix(job, 0), _rows(job, 1), _rows(job, 2), _rows(job, 3), matrix(job, 4)
-    mean, scale, bias = terms[0], terms[1], terms[2]
+    sums, x, kept, out, grad = matrix(job, 0), _rows(job, 1), matrix(job, 4), _rows(job, 5), _rows(job, 6)
+    mean, scale, bias = _terms(job, kept[0], kept[1])
     for part in share(PARTIAL_SUMS):
         of_bias, of_scale = sums[2 * part], sums[2 * part + 1]
         for i in part_of(len(x), part, PARTIAL_SUMS):
@@ -142,51 +195,38 @@ def _through_silu(job: Any) -> None:
 
 @kernel
 def _through_norm(job: Any) -> None:
-    terms, x, grad = matrix(job, 0), _rows(job, 1), _rows(job, 2)
-    mean, scale, offset, slope = terms[0], terms[1], terms[2], terms[3]
+    x, kept, grad, of_weight, of_bias = _rows(job, 1), matrix(job, 4), _rows(job, 5), matrix(job, 6), matrix(job, 7)
+    (first, second, count), (mean, scale, _) = _means(job), _terms(job, kept[0], kept[1])
+    offset, slope = np.empty_like(mean), np.empty_like(mean)
+    for j in range(len(first)):
+        for column in range(j, len(mean), len(first)):
+            offset[column], slope[column] = first[j], second[j] * kept[1, j] * kept[1, j]
+        if len(share(1)):
+            of_weight[0, j], of_bias[0, j] = second[j] * count * kept[1, j], first[j] * count
     for i in share(len(x)):
         for j in range(len(mean)):
             grad[i, j] = (grad[i, j] - offset[j] - (x[i, j] - mean[j]) * slope[j]) * scale[j]
 
 
-def _terms(x: Tensor, *per_field: Tensor) -> Tensor:
-    """Repeat each along a row, which holds several pixels of ``x`` if they have few fields."""
-    fields = x.shape[1]
-    pixels = math.gcd(x.numel() // fields, 1 << (ROW // fields).bit_length())
-    return torch.stack(per_field)[:, None].expand(-1, pixels, -1).contiguous().flatten(1)  # `repeat` is slower
+def _new_sums(x: Tensor, fields: int) -> Tensor:
+    return x.new_zeros(2 * PARTIAL_SUMS, fields * math.gcd(x.numel() // fields, 1 << (ROW // fields).bit_length()))
 
 
-def _sum_with(summing: Callable[..., None], terms: Tensor, x: Tensor, *maps: Tensor) -> Tensor:
-    """Run a kernel that gives two sums for each field."""
-    sums = terms.new_zeros(2 * PARTIAL_SUMS, terms.shape[1])
-    summing(terms, x, *maps, sums)
-    return sums.view(PARTIAL_SUMS, 2, -1, x.shape[1]).sum(0).sum(1)
+def norm_silu(x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+    """The output, and each field's mean and inverse deviation ``(2, fields)``. It updates those of ``norm``."""
+    x, running, fields = _dense(x), (norm.running_mean, norm.running_var), len(weight)
+    if x.shape[1] % fields or any(one.shape != (fields,) for one in (bias, *running)):
+        raise ValueError(f"a map of {x.shape[1]} channels does not fit this norm's parameters")
+    sums, kept, out = _new_sums(x, fields), x.new_empty(2, fields), torch.empty_like(x)
+    _moments(sums, x, weight)
+    _output(sums, x, weight, bias, kept, out, *running, float(norm.momentum), float(norm.eps))
+    return out, kept
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each field's mean and biased variance."""
-    x, count = _dense(x), x.numel() // x.shape[1]
-    # Sums about a typical value don't cancel: the median of three pixels, at places that no image size lines up.
-    pixels = x.permute(0, 2, 3, 1).view(count, -1)
-    a, b, c = (pixels[int(place * count)] for place in (0.1459, 0.4721, 0.8541))
-    origin = a.clamp(b.minimum(c), b.maximum(c))
-    first, second = _sum_with(_moments, _terms(x, origin), x) / count
-    return origin + first, (second - first**2).clamp_(min=0)
-
-
-def norm_silu(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inv_std: Tensor) -> Tensor:
-    out = torch.empty_like(x := _dense(x))
-    _output(_terms(x, mean, weight * inv_std, bias), x, out)
-    return out
-
-
-def norm_silu_grads(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inv_std: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Of ``x``, ``weight`` and ``bias``, where the statistics are those of ``x``."""
-    x, scale, count = _dense(x), weight * inv_std, x.numel() // x.shape[1]
-    out = torch.empty_like(x)
-    of_bias, of_scale = _sum_with(_through_silu, _terms(x, mean, scale, bias), x, _dense(grad), out)
-    of_weight = of_scale * inv_std
-    _through_norm(_terms(x, mean, scale, of_bias / count, of_weight * inv_std / count), x, out)
-    return out, of_weight, of_bias
+def norm_silu_grads(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, kept: Tensor) -> tuple[Tensor, ...]:
+    """Of ``x``, ``weight`` and ``bias``."""
+    shared = _new_sums(x := _dense(x), len(weight)), x, weight, bias, kept
+    grads = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(bias)
+    _through_silu(*shared, grads[0], _dense(grad))
+    _through_norm(*shared, *grads)
+    return grads

@@ -4,6 +4,7 @@ Numba's ``parallel=True`` would start a second pool, whose threads wait for core
 """
 
 import ctypes
+import struct
 import zlib
 from array import array
 from collections.abc import Callable
@@ -42,7 +43,7 @@ def _pointer(_: Any, address: Any) -> Any:
 
 @inline
 def matrix(job: Any, index: int) -> np.ndarray:
-    """Inside a kernel: an argument that is a matrix, or a channels-last map as ``(pixels, channels)``."""
+    """Inside a kernel: an argument that is a matrix, a vector as one row, or a channels-last map as ``(pixels, channels)``."""
     return numba.carray(_pointer(job[3 * index]), (job[3 * index + 1], job[3 * index + 2]))  # type: ignore[call-arg]
 
 
@@ -50,6 +51,12 @@ def matrix(job: Any, index: int) -> np.ndarray:
 def number(job: Any, index: int) -> int:
     """Inside a kernel: an argument that is an integer."""
     return job[3 * index]
+
+
+@inline
+def real(job: Any, index: int) -> Any:
+    """Inside a kernel: an argument that is a float."""
+    return np.int64(job[3 * index]).view(np.float64)
 
 
 @inline
@@ -64,17 +71,18 @@ def share(count: int) -> range:
     return part_of(count, _thread(), _threads())
 
 
-def _entry(x: Tensor | int) -> tuple[int, int, int]:
-    if isinstance(x, int):
-        return x, 0, 0
+def _entry(x: Tensor | float) -> tuple[int, int, int]:
+    if not isinstance(x, Tensor):
+        return x if isinstance(x, int) else struct.unpack("q", struct.pack("d", x))[0], 0, 0
     dense = x.is_contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
     if not (dense and x.is_cpu and x.dtype == torch.float32):
         raise TypeError(f"a CPU kernel takes dense float32 tensors, not {x.dtype} on {x.device}")
-    return x.data_ptr(), x.numel() // x.shape[1], x.shape[1]
+    columns = x.size(min(x.ndim - 1, 1))
+    return x.data_ptr(), x.numel() // columns, columns
 
 
 def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
-    """Make a function of tensors and integers, whose ``body`` every thread runs. It compiles at first use."""
+    """Make a function of tensors and numbers, whose ``body`` every thread runs. It compiles at first use."""
     # Numba's cache watches only the file of ``body``, and goes by its name.
     body.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
 
@@ -86,7 +94,7 @@ def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
         except Exception:  # its cache is damaged, or there is nowhere to keep one
             return numba.cfunc(signature, **OPTIONS)(body)
 
-    def launch(*arguments: Tensor | int) -> None:
+    def launch(*arguments: Tensor | float) -> None:
         job = array("q", [value for argument in arguments for value in _entry(argument)])
         _runtime.GOMP_parallel(compiled().address, job.buffer_info()[0], torch.get_num_threads(), 0)
 
