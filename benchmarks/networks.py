@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-import r2mm
 from benchmarks import literal
 from benchmarks.peer import use_ultralytics
 from benchmarks.timing import Clock, Work, isolated
 from r2mm.checkpoints.card import ModelCard
 from r2mm.inference.export import to_onnx
-from r2mm.inference.runtimes import onnx_session
+from r2mm.inference.runtimes import TorchRuntime, onnx_session
 from r2mm.layers.kernels.replay import GraphReplay
 from r2mm.models.detector import sbdet
 from r2mm.structures.inputs import ModelInput
@@ -140,7 +139,7 @@ def _prediction(case: Case, name: str) -> Work:
     elif name.startswith("yolo"):
         model = model.fuse(verbose=False).to(dtype, memory_format=torch.channels_last)
     else:
-        model = r2mm.fuse(model.to(dtype))
+        model = TorchRuntime(model, case.device, case.half).network
     return torch.inference_mode()(lambda: model(images))
 
 

@@ -1,16 +1,26 @@
 """Fold filters and norms into plain convolutions, for inference."""
 
 import copy
+import platform
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from r2mm.inference.fused_layers import Branches, CenteredConv2d, ConcatAndMix, MixAndSplit, MixOrientations, SiLU
+from r2mm.inference.fused_layers import (
+    Branches,
+    CenteredConv2d,
+    ConcatAndMix,
+    MixAndSplit,
+    MixOrientations,
+    PackedConv2d,
+    SiLU,
+)
 from r2mm.layers.blocks import ConvNormAct, SplitBlock
 from r2mm.layers.centering import centered_taps
 from r2mm.layers.conv import PointwiseGConv, R2GConv, R2GUp, SpatialGConv
+from r2mm.layers.fields import OrientationPool
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.routes import Routes
 from r2mm.layers.symmetric import SymmetricConv2d
@@ -135,6 +145,15 @@ def _drop_reordering(block: Any) -> None:
         block.join.order, block.expand = 1, nn.Identity()
 
 
+def _pool_by_filter(tower: nn.Sequential) -> None:
+    """Make an ``OrientationPool`` part of the 1×1 convolution after it."""
+    for index in reversed(range(len(tower) - 1)):
+        pool, conv = tower[index], tower[index + 1]
+        if isinstance(pool, OrientationPool) and type(conv) is nn.Conv2d and conv.weight.shape[2:] == (1, 1):
+            tower[index + 1] = _conv(conv.weight.repeat(1, pool.order, 1, 1) / pool.order, conv.bias)
+            del tower[index]
+
+
 def _fused(module: nn.Module, routes: Routes) -> nn.Module:
     if isinstance(module, ConvNormAct):
         return _fold_norm(module, routes)
@@ -145,6 +164,8 @@ def _fused(module: nn.Module, routes: Routes) -> nn.Module:
         setattr(module, name, _fused(child, routes))
     if unfused_block:
         _drop_reordering(module)
+    if routes.pool_by_filter and isinstance(module, nn.Sequential):
+        _pool_by_filter(module)
     return module
 
 
@@ -159,6 +180,16 @@ def assume_even_sides(fused: nn.Module, odd_depthwise: bool = False) -> None:
                 plain = _conv(F.pad(weight, (extra, 0, extra, 0)), conv.bias, conv.stride[0], conv.groups)
                 plain.padding = tuple(side + extra for side in padding)
                 setattr(parent, name, plain)
+
+
+def pack_filters(fused: nn.Module) -> None:
+    """For a model whose weights nothing will change. It was timed on x86 only."""
+    private = "_reorder_convolution_weight", "_convolution_pointwise"
+    if platform.machine() not in ("x86_64", "AMD64") or not all(hasattr(torch.ops.mkldnn, name) for name in private):
+        return
+    for conv in fused.modules():
+        if type(conv) is nn.Conv2d and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+            conv.__class__ = PackedConv2d
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from r2mm.layers.centering import center_filter
 from r2mm.layers.fields import GConcat, Split
-from r2mm.layers.kernels.backends import cpu_kernels_for
+from r2mm.layers.kernels.backends import cpu_kernels_for, is_plain_run
 from r2mm.layers.kernels.routes import mix_orientations
 
 
@@ -19,6 +19,24 @@ class CenteredConv2d(nn.Conv2d):
         geometry: Any = (self.stride, self.padding, self.dilation)
         weight = center_filter(self.weight, list(x.shape[2:]), *geometry)
         return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class PackedConv2d(nn.Conv2d):
+    """A frozen convolution on a CPU, whose filter is put into oneDNN's layout once and not at every call."""
+
+    arguments: tuple = ()
+
+    def __getstate__(self) -> dict:
+        return super().__getstate__() | {"arguments": ()}  # oneDNN's tensors cannot be copied
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (is_plain_run([x]) and x.stride(1) == 1):
+            return super().forward(x)
+        if not self.arguments:
+            geometry = self.padding, self.stride, self.dilation, self.groups
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
+            self.arguments = packed, self.bias, *geometry, "none", [], ""
+        return torch.ops.mkldnn._convolution_pointwise.default(x, *self.arguments)
 
 
 class Branches(nn.ModuleList):

@@ -16,7 +16,7 @@ from torch import nn
 from r2mm.checkpoints.card import CARD_KEY, ModelCard
 from r2mm.checkpoints.files import locate
 from r2mm.errors import UserError
-from r2mm.inference.fuse import fuse
+from r2mm.inference.fuse import fuse, pack_filters
 from r2mm.inference.loading import load_network
 from r2mm.layers.kernels.routes import routes_for
 from r2mm.machine import choose_device, cores
@@ -50,6 +50,8 @@ class TorchRuntime:
         with torch.autocast(device.type, self.dtype, enabled=half):
             routes = routes_for(torch.empty(0, device=device))
         self.network = fuse(network, routes).to(device, self.dtype)
+        if device.type == "cpu" and not half:
+            pack_filters(self.network)
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> Any:

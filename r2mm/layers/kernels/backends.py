@@ -70,14 +70,21 @@ def cpu_kernels_deferred() -> Iterator[None]:
         _values_to_wait.reset(token)
 
 
-def cpu_kernels_for(maps: list[Tensor]) -> Any:
-    """The ``cpu`` module, or None. They write to memory unseen, so nothing may be recording the operators."""
+def is_plain_run(maps: list[Tensor]) -> bool:
+    """Whether these are float32 maps on the CPU, and neither autograd nor anything else records the operators."""
     try:
         if _is_recording() or not all(map(_is_plain_memory, maps)):
-            return None
+            return False
     except AttributeError:  # this torch has dropped one of the private names that tell
+        return False
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in maps))
+
+
+def cpu_kernels_for(maps: list[Tensor]) -> Any:
+    """The ``cpu`` module, or None. They write to memory unseen, so the run must be plain."""
+    if not is_plain_run(maps):
         return None
     if (left := _values_to_wait.get()) > 0:
         _values_to_wait.set(left - sum(x.numel() for x in maps))
         return None
-    return None if torch.is_grad_enabled() and any(x.requires_grad for x in maps) else _load_cpu_kernels()
+    return _load_cpu_kernels()

@@ -43,7 +43,7 @@ def _pointer(_: Any, address: Any) -> Any:
 
 @inline
 def matrix(job: Any, index: int) -> np.ndarray:
-    """Inside a kernel: an argument that is a matrix, a vector as one row, or a channels-last map as ``(pixels, channels)``."""
+    """Inside a kernel: a matrix, a vector as one row, or a channels-last map as ``(pixels, channels)``."""
     return numba.carray(_pointer(job[3 * index]), (job[3 * index + 1], job[3 * index + 2]))  # type: ignore[call-arg]
 
 

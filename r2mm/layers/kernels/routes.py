@@ -26,18 +26,20 @@ class Routes:
             products than its two extra passes over memory cost.
         odd_depthwise: Pad a fused 4×4 depthwise filter to 5×5, for which cuDNN has a fast kernel.
         dilation: Of 1×1 filters, which it leaves as they are. On one thread, torch runs only dilated ones in oneDNN.
+        pool_by_filter: Fold a mean over orientations into the next filter, where it would need another layout.
     """
 
     merge_up_to: int = 0
     fourier_from: float = float("inf")
     odd_depthwise: bool = False
     dilation: int = 1
+    pool_by_filter: bool = False
 
 
 # Each was timed: on CPUs with AVX2, and on an H100.
 ROUTES = {
     "cpu": Routes(fourier_from=16),
-    "onnx": Routes(fourier_from=30),
+    "onnx": Routes(fourier_from=45, pool_by_filter=True),
     "cuda": Routes(merge_up_to=128, odd_depthwise=True),
 }
 
