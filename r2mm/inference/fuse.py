@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from r2mm.inference.fused_layers import (
     Branches,
     CenteredConv2d,
-    ConcatAndMix,
-    MixAndSplit,
-    MixOrientations,
+    FourierConv,
+    JoinedFourierConv,
     PackedConv2d,
+    SameMaps,
     SiLU,
 )
 from r2mm.layers.blocks import ConvNormAct, SplitBlock
 from r2mm.layers.centering import centered_taps
 from r2mm.layers.conv import PointwiseGConv, R2GConv, R2GUp, SpatialGConv
-from r2mm.layers.fields import OrientationPool
+from r2mm.layers.fields import GConcat, OrientationPool
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.routes import Routes
 from r2mm.layers.symmetric import SymmetricConv2d
@@ -55,11 +55,7 @@ def _pointwise(conv: PointwiseGConv, routes: Routes) -> list[nn.Module]:
         return [_conv(execution.dense_filter(weight, conv.rolls), conv.get_parameter("bias").repeat(4))]
     if not execution.takes_fourier_route(weight, routes):
         return [_conv(execution.dense_filter(weight, conv.rolls), dilation=routes.dilation)]
-    return [
-        MixOrientations(weight.new_tensor(execution.FOURIER_INPUT)),
-        _conv(execution.fourier_filter(weight), groups=5, dilation=routes.dilation),
-        MixOrientations(weight.new_tensor(execution.FOURIER_OUTPUT)),
-    ]
+    return [FourierConv(_conv(execution.fourier_filter(weight), groups=5, dilation=routes.dilation))]
 
 
 def _plain_layers(conv: nn.Module, routes: Routes) -> list[nn.Module] | None:
@@ -103,14 +99,14 @@ def _fold_norm(block: ConvNormAct, routes: Routes) -> nn.Sequential:
     bn: Any = block.norm.bn
     scale = bn.weight / (bn.running_var + bn.eps).sqrt()
     shift = bn.bias - bn.running_mean * scale
-    fourier = isinstance(layers[-1], MixOrientations)
-    conv: Any = layers[-2 if fourier else -1]
+    last: Any = layers[-1]
+    conv: Any = last.conv if (fourier := isinstance(last, FourierConv)) else last
     copies = len(conv.weight) // len(scale)
     conv.weight = nn.Parameter(conv.weight * scale.repeat(copies)[:, None, None, None])
     # What all orientations share is the constant term of the transform.
     conv.bias = nn.Parameter(F.pad(shift, (0, 4 * len(shift))) if fourier else shift.repeat(copies))
-    if isinstance(layers[-1], MixOrientations):
-        layers[-1].then_silu = True
+    if fourier:
+        last.then_silu = True
         return nn.Sequential(*layers)
     return nn.Sequential(*layers, SiLU(inplace=True))
 
@@ -123,8 +119,8 @@ def _channels_by_piece(fields: list[int], order: int) -> list[Tensor]:
 def _drop_reordering(block: Any) -> None:
     """Leave a block's splits and concatenations by fields to its Fourier transforms or its dense filters."""
     order = block.split.order
-    if isinstance(block.merge[0], MixOrientations):
-        block.concat = ConcatAndMix(block.concat, block.merge.pop(0))
+    if isinstance(block.merge[0], FourierConv):
+        block.concat, block.merge = JoinedFourierConv(block.merge[0], 1), GConcat(order)
     else:
         conv = block.merge[0]
         pieces = [block.hidden] * (conv.in_channels // order // block.hidden)
@@ -132,10 +128,9 @@ def _drop_reordering(block: Any) -> None:
             conv.weight[:, torch.cat(_channels_by_piece(pieces, order))], conv.bias, dilation=conv.dilation
         )
         block.concat.order = 1
-    if isinstance(block.expand[0], MixOrientations):
-        block.split = MixAndSplit(block.expand.pop(-1), block.split)
-        if len(block.in_fields) > 1:
-            block.join = ConcatAndMix(block.join, block.expand.pop(0))
+    if isinstance(block.expand[0], FourierConv):
+        block.join = JoinedFourierConv(block.expand[0], block.split.chunks)
+        block.expand, block.split = SameMaps(), SameMaps()
     else:
         conv = block.expand[0]
         weight = conv.weight[:, torch.cat(_channels_by_piece(list(block.in_fields), order))]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from r2mm.layers.centering import center_filter
 from r2mm.layers.fields import GConcat, Split
 from r2mm.layers.kernels.backends import cpu_kernels_for, is_plain_run
+from r2mm.layers.kernels.fourier import FOURIER_INPUT, FOURIER_OUTPUT
 from r2mm.layers.kernels.routes import mix_orientations
 
 
@@ -44,6 +45,11 @@ class Branches(nn.ModuleList):
         return [branch(x) for branch in self]
 
 
+class SameMaps(nn.Module):
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        return maps
+
+
 class SiLU(nn.SiLU):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -53,54 +59,50 @@ class SiLU(nn.SiLU):
         return F.silu(x, inplace=True)
 
 
-class MixOrientations(nn.Module):
-    """Into the Fourier basis, or out of it."""
+class FourierConv(nn.Module):
+    """A pointwise group convolution as the five groups of ``conv``."""
 
-    matrix: Tensor
+    into: Tensor
+    back: Tensor
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        self.register_buffer("matrix", matrix)
-        self.then_silu = False
+        self.conv, self.then_silu = conv, False
+        self.register_buffer("into", conv.weight.new_tensor(FOURIER_INPUT))
+        self.register_buffer("back", conv.weight.new_tensor(FOURIER_OUTPUT))
+
+    def _mixed(self, x: Tensor, matrix: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            batch, _, height, width = x.shape  # ONNX has no channels-last memory
+            return (matrix @ x.reshape(batch, matrix.shape[1], -1)).reshape(batch, -1, height, width)
+        return mix_orientations(x, matrix)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            kernels = cpu_kernels_for([x])
-            if kernels:
-                return kernels.mix([x], self.matrix, 1, self.then_silu)[0]
-        if torch.jit.is_tracing():
-            batch, _, height, width = x.shape  # ONNX has no channels-last memory
-            x = (self.matrix @ x.reshape(batch, self.matrix.shape[1], -1)).reshape(batch, -1, height, width)
-        else:
-            x = mix_orientations(x, self.matrix)
+            results = _in_one_pass(self, [x], 1)
+            if results:
+                return results[0]
+        x = self._mixed(self.conv(self._mixed(x, self.into)), self.back)
         return F.silu(x, inplace=True) if self.then_silu else x
 
 
-class ConcatAndMix(nn.Module):
-    """On a CPU, each map is mixed straight into its place."""
+def _in_one_pass(layer: Any, maps: list[Tensor], chunks: int) -> list[Tensor] | None:
+    weight, bias = layer.conv.weight, layer.conv.bias
+    kernels = not weight.requires_grad and cpu_kernels_for(maps)
+    return kernels.pointwise(maps, weight, bias, chunks, layer.then_silu) if kernels else None
 
-    def __init__(self, concat: GConcat, mix: MixOrientations) -> None:
+
+class JoinedFourierConv(nn.Module):
+    """On a CPU, it reads each map where it lies, and writes each chunk into a map of its own."""
+
+    def __init__(self, layer: FourierConv, chunks: int) -> None:
         super().__init__()
-        self.concat, self.mix = concat, mix
+        self.concat, self.layer, self.split = GConcat(4), layer, Split(chunks, 4)
 
-    def forward(self, maps: list[Tensor]) -> Tensor:
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
         if not torch.jit.is_scripting():
-            kernels = cpu_kernels_for(maps)
-            if kernels:
-                return kernels.mix(maps, self.mix.matrix)[0]
-        return self.mix(self.concat(maps))
-
-
-class MixAndSplit(nn.Module):
-    """On a CPU, each chunk is mixed straight into a map of its own."""
-
-    def __init__(self, mix: MixOrientations, split: Split) -> None:
-        super().__init__()
-        self.mix, self.split = mix, split
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        if not torch.jit.is_scripting():
-            kernels = cpu_kernels_for([x])
-            if kernels:
-                return kernels.mix([x], self.mix.matrix, self.split.chunks, self.mix.then_silu)
-        return self.split(self.mix(x))
+            results = _in_one_pass(self.layer, maps, self.split.chunks)
+            if results:
+                return results
+        x = self.layer(self.concat(maps))
+        return self.split(x) if self.split.chunks > 1 else [x]

@@ -84,11 +84,10 @@ class SplitBlock(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        if skip is not None:
-            x = self.join([x, skip])
-        elif len(self.in_fields) > 1:
+        if skip is None and len(self.in_fields) > 1:
             raise ValueError("this block takes two maps")
-        return self.merge(self.concat(self.branches(self.split(self.expand(x)))))
+        chunks = self.split(self.expand(self.join([x] if skip is None else [x, skip])))
+        return self.merge(self.concat(self.branches(chunks)))
 
 
 class R2NetBlock(SplitBlock):

@@ -92,6 +92,8 @@ class GConcat(nn.Module):
         self.order = order
 
     def forward(self, maps: list[Tensor]) -> Tensor:
+        if len(maps) == 1:
+            return maps[0]
         if self.order == 1:
             return torch.cat(maps, 1)
         return from_fields(torch.cat([to_fields(x, self.order) for x in maps], 4))

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import r2mm
 from r2mm.inference.fused_layers import SiLU
 from r2mm.layers import NormAct, R2GCBA3x3, R2NetBlock
+from r2mm.layers.conv import PointwiseGConv
 from r2mm.layers.kernels import routes as execution
 from r2mm.layers.kernels.backends import cpu_kernels_for
 from r2mm.layers.kernels.routes import Routes
@@ -143,16 +144,29 @@ def test_silu_is_precise_at_every_size_and_passes_on_what_is_not_finite():
     torch.testing.assert_close(y.double(), F.silu(x.double()), rtol=5e-7, atol=1e-11, equal_nan=True)
 
 
-@given(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70), st.booleans())
-def test_mixing_has_the_outputs_and_gradients_of_a_matrix_product(batch, side, fields, inverse):
-    matrix = torch.tensor(execution.FOURIER_OUTPUT if inverse else execution.FOURIER_INPUT)
-    x, results = torch.randn(batch, matrix.shape[1] * fields, side, 2 * side)[..., ::2], []
+@given(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70), st.integers(1, 70))
+def test_the_fourier_route_has_the_outputs_and_gradients_of_the_dense_filter(batch, side, inputs, outputs):
+    x, layer, results = torch.randn(batch, 4 * inputs, side, 2 * side)[..., ::2], PointwiseGConv(inputs, outputs), []
     for dtype in (torch.float32, torch.float64):
-        leaf = x.to(dtype).detach().requires_grad_()
-        y = execution._MixOrientations.apply(leaf, matrix.to(dtype)).mul_(2)
+        leaves = leaf, weight = [one.to(dtype).detach().requires_grad_() for one in (x, layer.weight)]
+        if dtype == torch.float32:
+            y = execution._FourierConv.apply(leaf, execution.fourier_filter(weight), 1).mul_(2)
+        else:
+            y = 2 * F.conv2d(leaf, execution.dense_filter(weight, layer.rolls.double()))
+        plain = torch.autograd.grad(y.square().sum(), leaves, retain_graph=True)
         (first,) = torch.autograd.grad(y.square().sum(), leaf, create_graph=True)
-        results.append([y, first, *torch.autograd.grad(first.square().sum(), leaf)])
-    assert max(map(relative_error, *results)) < 1e-6
+        results.append([y, *plain, first, *torch.autograd.grad(first.square().sum(), leaves)])
+    assert max(map(relative_error, *results)) < 2e-6
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(2, 12), st.integers(1, 3), st.integers(1, 9))
+def test_a_fused_block_joins_and_splits_maps_of_any_widths(first, second, hidden, depth, side):
+    block = R2NetBlock((first, second), hidden * max(depth, 2), depth).eval()
+    for norm in (module for module in block.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.bias.data.normal_()
+    maps = [torch.randn(2, 4 * fields, side, 5) for fields in (first, second)]
+    found = r2mm.fuse(block, Routes(fourier_from=0))(*maps)
+    assert relative_error(found, block.double()(*(x.double() for x in maps))) < 2e-6
 
 
 def test_results_repeat_on_any_number_of_threads():

@@ -20,6 +20,7 @@ from torch.autograd import forward_ad
 # Loading Numba takes half a second, which is about what the kernels save on this many values.
 BREAK_EVEN = 500_000_000
 _values_to_wait = ContextVar("values_to_wait", default=0)
+SUITS_CPU_KERNELS = sys.platform == "linux" and hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel")
 
 
 @cache
@@ -30,7 +31,7 @@ def has_triton() -> bool:
 
 @cache
 def _load_cpu_kernels() -> Any:
-    if sys.platform != "linux" or not hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel"):
+    if not SUITS_CPU_KERNELS:
         return None
     try:
         import numba

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from r2mm.layers.centering import centered_taps
 from r2mm.layers.fields import from_fields, to_fields
-from r2mm.layers.kernels.backends import cpu_kernels_for
+from r2mm.layers.kernels.backends import SUITS_CPU_KERNELS, cpu_kernels_for
+from r2mm.layers.kernels.fourier import FOURIER_INPUT, FOURIER_OUTPUT, FOURIER_WEIGHT
 from r2mm.layers.kernels.recompute import recomputed
 
 
@@ -38,7 +39,8 @@ class Routes:
 
 # Each was timed: on CPUs with AVX2, and on an H100.
 ROUTES = {
-    "cpu": Routes(fourier_from=16),
+    "cpu": Routes(fourier_from=6),
+    "cpu without our kernels": Routes(fourier_from=16),
     "onnx": Routes(fourier_from=45, pool_by_filter=True),
     "cuda": Routes(merge_up_to=128, odd_depthwise=True),
 }
@@ -50,17 +52,11 @@ def routes_for(x: Tensor) -> Routes:
         return ROUTES.get(x.device.type, Routes())
     if x.itemsize == 2 or torch.is_autocast_enabled("cpu"):
         return Routes()  # the CPU kernels, which make the Fourier route pay, are float32's
+    routes = ROUTES["cpu" if SUITS_CPU_KERNELS else "cpu without our kernels"]
     eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
     if eager and x.dtype == torch.float32 and torch.get_num_threads() == 1 and torch.backends.mkldnn.is_available():
-        return replace(ROUTES["cpu"], dilation=2)
-    return ROUTES["cpu"]
-
-
-# A circulant 4×4 product takes 5 multiplications in place of 16: one for each real frequency of the discrete
-# Fourier transform, and three for the complex one, by Gauss's trick.
-FOURIER_INPUT = ((1, 1, 1, 1), (1, -1, 1, -1), (1, 1, -1, -1), (0, 1, 0, -1), (1, 0, -1, 0))
-FOURIER_WEIGHT = ((1, 1, 1, 1), (1, -1, 1, -1), (2, 0, -2, 0), (-2, 2, 2, -2), (2, 2, -2, -2))
-FOURIER_OUTPUT = ((1, 1, 1, 1, 0), (1, -1, 1, 0, -1), (1, 1, -1, -1, 0), (1, -1, -1, 0, 1))
+        return replace(routes, dilation=2)
+    return routes
 
 
 def takes_fourier_route(weight: Tensor, routes: Routes) -> bool:
@@ -74,45 +70,42 @@ def fourier_filter(weight: Tensor) -> Tensor:
     return spectrum.view(-1, weight.shape[1], 1, 1)
 
 
-class _FiveProducts(torch.autograd.Function):
-    """A 1×1 convolution in five groups. oneDNN takes twice as long as ``bmm`` over its weight gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.options = dict(groups=5, dilation=dilation)
-        return F.conv2d(x, weight, **ctx.options)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        grads, inputs = (to_fields(maps, 5).flatten(0, 2).transpose(0, 1) for maps in (grad, x))
-        return F.conv_transpose2d(grad, weight, **ctx.options), (grads.mT @ inputs).view_as(weight), None
-
-
 def mix_orientations(x: Tensor, matrix: Tensor) -> Tensor:
     """Multiply the orientations of every field and pixel by ``matrix``."""
-    if not torch.jit.is_scripting():
-        kernels = cpu_kernels_for([x])
-        if kernels:
-            return kernels.mix([x], matrix)[0]
     fields = to_fields(x, matrix.shape[1])
     pixels = fields.flatten(0, 2)
     mixed = torch.bmm(matrix.expand(pixels.shape[0], -1, -1), pixels)
     return from_fields(mixed.unflatten(0, fields.shape[:3]))
 
 
-class _MixOrientations(torch.autograd.Function):
-    """Lets both passes use the CPU kernel."""
+def _by_product(x: Tensor) -> Tensor:
+    return to_fields(x, 5).flatten(0, 2).transpose(0, 1)
+
+
+class _FourierConv(torch.autograd.Function):
+    """By a ``fourier_filter``. Its weight gradient is a ``bmm``, for which oneDNN would take twice as long."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
-        ctx.matrix = matrix
-        return mix_orientations(x, matrix).detach()  # autograd would forbid changing a view in place
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.options = dict(groups=5, dilation=dilation)
+        if kernels := cpu_kernels_for([x, weight]):
+            return kernels.pointwise([x], weight)[0]
+        products = F.conv2d(mix_orientations(x, x.new_tensor(FOURIER_INPUT)), weight, **ctx.options)
+        # Detached, or autograd would forbid changing this view in place.
+        return mix_orientations(products, x.new_tensor(FOURIER_OUTPUT)).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return mix_orientations(grad, ctx.matrix.T.to(grad.dtype).contiguous()), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        if kernels := cpu_kernels_for([grad, x, weight]):
+            of_x = kernels.pointwise([grad], weight, transposed=True)[0]
+            grads, inputs = kernels.spectrum(grad, is_gradient=True), kernels.spectrum(x)
+        else:
+            into, grad = x.new_tensor(FOURIER_INPUT), mix_orientations(grad, x.new_tensor(FOURIER_OUTPUT).T)
+            of_x = mix_orientations(F.conv_transpose2d(grad, weight, **ctx.options), into.T)
+            grads, inputs = _by_product(grad), _by_product(mix_orientations(x, into))
+        return of_x, (grads.mT @ inputs).view_as(weight), None
 
 
 def dense_filter(weight: Tensor, rolls: Tensor) -> Tensor:
@@ -140,9 +133,7 @@ def pointwise_conv(x: Tensor, weight: Tensor, rolls: Tensor) -> Tensor:
         routes = routes_for(x)
         dilation = routes.dilation
         if takes_fourier_route(weight, routes) and not torch.jit.is_tracing():
-            spectrum = _MixOrientations.apply(x, x.new_tensor(FOURIER_INPUT))
-            products = _FiveProducts.apply(spectrum, fourier_filter(weight), dilation)
-            return _MixOrientations.apply(products, x.new_tensor(FOURIER_OUTPUT))
+            return _FourierConv.apply(x, fourier_filter(weight), dilation)
     return F.conv2d(x, dense_filter(weight, rolls), dilation=dilation)
 
 

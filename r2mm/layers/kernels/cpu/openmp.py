@@ -22,6 +22,7 @@ from torch import Tensor
 # Fused multiply-adds, and no check for division by zero, which would stop a loop from being vectorised.
 OPTIONS: dict[str, Any] = dict(fastmath={"contract"}, error_model="numpy")
 inline = numba.njit(forceinline=True, **OPTIONS)
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # values in a register
 
 _runtime = ctypes.CDLL(torch._C.__file__)  # its symbols include those of the libraries that it links
 _runtime.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -33,6 +34,7 @@ def _external(name: str) -> Any:
 
 
 _thread, _threads = _external("omp_get_thread_num"), _external("omp_get_num_threads")
+barrier = _external("GOMP_barrier")  # inside a kernel: wait for the other threads
 
 
 @intrinsic
@@ -49,7 +51,7 @@ def matrix(job: Any, index: int) -> np.ndarray:
 
 @inline
 def number(job: Any, index: int) -> int:
-    """Inside a kernel: an argument that is an integer."""
+    """Inside a kernel: an argument that is an integer, or a tensor's address."""
     return job[3 * index]
 
 
@@ -71,11 +73,15 @@ def share(count: int) -> range:
     return part_of(count, _thread(), _threads())
 
 
+def dense(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 def _entry(x: Tensor | float) -> tuple[int, int, int]:
     if not isinstance(x, Tensor):
         return x if isinstance(x, int) else struct.unpack("q", struct.pack("d", x))[0], 0, 0
-    dense = x.is_contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
-    if not (dense and x.is_cpu and x.dtype == torch.float32):
+    is_dense = x.is_contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
+    if not (is_dense and x.is_cpu and x.dtype == torch.float32):
         raise TypeError(f"a CPU kernel takes dense float32 tensors, not {x.dtype} on {x.device}")
     columns = x.size(min(x.ndim - 1, 1))
     return x.data_ptr(), x.numel() // columns, columns
@@ -84,7 +90,8 @@ def _entry(x: Tensor | float) -> tuple[int, int, int]:
 def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
     """Make a function of tensors and numbers, whose ``body`` every thread runs. It compiles at first use."""
     # Numba's cache watches only the file of ``body``, and goes by its name.
-    body.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    body.__qualname__ += f"_{zlib.crc32(sources):x}_{LANES}"
 
     @cache
     def compiled() -> Any:
