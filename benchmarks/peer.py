@@ -45,7 +45,7 @@ class PeerDetector(Detector):
     def _prepare(self, view, plane) -> np.ndarray:
         return np.ascontiguousarray(view.read()[..., ::-1])
 
-    def _predict(self, ways, prepared: list) -> list[list[Detections]]:
+    def _predict(self, ways, by_series, prepared: list) -> list[list[Detections]]:
         settings = dict(imgsz=self.card.input.size, conf=ways[0].min_score, max_det=ways[0].limit, verbose=False)
         results = []
         for result in self.run.predict(prepared, **settings):

@@ -48,14 +48,16 @@ def cases(counted: Counted, most: int) -> Iterator[Case]:
         yield from ((f"resized {factor} times", zoomed(image, factor), n) for (image,), n in groups(1))
     for factor in (0.5, 1.4, 2):
         yield from ((f"mosaic 3×3, resized {factor} times", zoomed(mosaic(s, 3), factor), n) for s, n in groups(9))
+    yield from (("training's size, at half the magnification", zoomed(mosaic(s, 2), 0.5), n) for s, n in groups(4))
     for (first, second), count in itertools.islice(groups(2), max(most // 6, 1)):
         cells = [np.full_like(first, np.median(first, (0, 1)))] * 36
         cells[3], cells[20] = first, second
         yield "2 images in an empty 6×6 field", mosaic(cells, 6), count
-    for image, found in counted[:most]:
-        height, width = (side // 2 for side in image.shape[:2])
-        # A cut object may count either way, so the same crop at training's scale gives the count to expect.
-        yield f"a quarter of an image@{found.scale}", image[:height, :width], 0
+    for factor, kind in ((1, "a quarter of an image"), (2, "training's size, at twice the magnification")):
+        for image, found in counted[:most]:
+            quarter = image[: image.shape[0] // 2, : image.shape[1] // 2]
+            # A cut object may count either way, so the same crop at the true scale gives the count to expect.
+            yield f"{kind}@{found.scale / factor}", zoomed(quarter, factor), 0
 
 
 def main() -> None:
@@ -76,7 +78,7 @@ def main() -> None:
     images = [read_image(paths[index])[:height, :width] for index in chosen]
     counted = list(zip(images, detector(images), strict=True))
     if args.forget_sizes:
-        detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None))
+        detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None, object_sizes=None))
 
     print(
         "| input | images | one by one | found | difference | worst image | scales | CPU s each |\n"

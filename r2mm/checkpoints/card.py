@@ -13,6 +13,7 @@ from r2mm.checkpoints.migrations import FORMAT_VERSION, migrate_card
 from r2mm.errors import UserError
 from r2mm.structures.bands import Bands
 from r2mm.structures.inputs import ModelInput
+from r2mm.structures.object_sizes import ObjectSizes
 from r2mm.structures.thresholds import Thresholds
 
 CARD_KEY = "r2mm"
@@ -57,7 +58,8 @@ class ModelCard:
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> "ModelCard":
         described, thresholds = as_tuples(fields["input"]), as_tuples(fields.get("thresholds"))
-        fields["input"] = ModelInput(**{**described, "bands": Bands(**described["bands"])})
+        sizes = described["object_sizes"] and ObjectSizes(**described["object_sizes"])
+        fields["input"] = ModelInput(**{**described, "bands": Bands(**described["bands"]), "object_sizes": sizes})
         return cls(**{**fields, "thresholds": thresholds and Thresholds(**thresholds)})
 
     def was_trained_on(self, fingerprints: Iterable[int]) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _card_from_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +18,12 @@ def _card_from_1(old: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "input": described}
 
 
-_CARD_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _card_from_1}
+def _card_from_2(old: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 did not measure its objects, nor how sure it is of an image."""
+    return {**old, "input": {**old["input"], "object_sizes": None}}
+
+
+_CARD_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _card_from_1, 2: _card_from_2}
 
 
 def migrate_card(fields: dict[str, Any], version: int) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
 from r2mm.inference.overview import Overview
 from r2mm.inference.predictors import Plane, Predictor, Source, ahead, batched
-from r2mm.inference.probing import LEAST_SCORE, is_decisive
-from r2mm.inference.scale import Scale, find_scale, known_scale
+from r2mm.inference.probing import LEAST_SCORE, LOOK_IOU, Sight
+from r2mm.inference.scale import Scale, confirms, expected_scale, find_scale
 from r2mm.inference.selection import Counting, Selection
 from r2mm.inference.tiles import merge_tiles
 from r2mm.models.heads.boxes import nms_settings
@@ -40,12 +40,11 @@ class Tile:
 
 @dataclass
 class Job:
-    """An image, with its ``tile`` if it is ready as one. ``is_guess`` says that its result must confirm the scale."""
+    """An image, with its ``tile`` if it is ready as one."""
 
     view: View
     plane: Plane
     scale: Scale | None
-    is_guess: bool
     tile: Tile | None = None
 
 
@@ -75,7 +74,7 @@ class Detector(Predictor[Detections]):
             if value is not None and not (isinstance(value, Real) and low <= float(value) <= high):
                 raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
         super().__init__(model, *args, **kwargs)
-        self._probing = Counting(Thresholds((LEAST_SCORE,) * len(self.classes), 0.5), 300)
+        self._probing = Counting(Thresholds((LEAST_SCORE,) * len(self.classes), LOOK_IOU), 300)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -83,7 +82,7 @@ class Detector(Predictor[Detections]):
         configured = nms_settings(self.card.model.get("test_cfg"), refuse=False)[1]
         own = self.card.thresholds or replace(Thresholds.default(len(self.classes)), iou=configured)
         scores = own.scores if self.min_score is None else (self.min_score,) * len(self.classes)
-        return Thresholds(scores, own.iou if self.iou is None else self.iou)
+        return replace(own, scores=scores, iou=own.iou if self.iou is None else self.iou)
 
     @property
     def has_candidates(self) -> bool:
@@ -96,7 +95,7 @@ class Detector(Predictor[Detections]):
 
     def select(self, sources: Iterable[Source], ways: Sequence[Selection]) -> Iterator[list[Detections] | UserError]:
         """As ``stream``, but with a result for each way of selecting, from one pass through the network."""
-        return self._stream(sources, partial(self._predict, ways))
+        return self._stream(sources, partial(self._predict, ways, {}))
 
     def tiling(self, view: View, scale: float) -> tuple[np.ndarray, float]:
         """The tiles' windows and their overlap, in the image's pixels."""
@@ -111,10 +110,8 @@ class Detector(Predictor[Detections]):
     def _prepare(self, view: View, plane: Plane) -> Job:
         described, size = self.card.input, (view.width, view.height)
         given = Scale(self.scale, "as given") if self.scale else None
-        scale = given or known_scale(described, *size, described.pixel_size and view.raster.pixel_size)
-        if is_guess := not scale and not described.image_sides:
-            scale = Scale(described.scale_for(*size))
-        job = Job(view, plane, scale, is_guess)
+        scale = given or expected_scale(described, *size, described.pixel_size and view.raster.pixel_size)
+        job = Job(view, plane, scale)
         if scale and len(grid := self.tiling(view, scale.value)[0]) == 1:
             job.tile = self._tile(view, scale.value, grid[0])
             job.view = copy.copy(view)  # without its decoded pixels, as several jobs wait
@@ -126,32 +123,44 @@ class Detector(Predictor[Detections]):
         canvas, to_canvas = letterbox(pixels, scale, self.card.exact, self.card.input.multiple)
         return Tile(window, canvas, scaling(1, window[:2]) @ np.linalg.inv(to_canvas))
 
-    def _predict(self, ways: Sequence[Selection], jobs: list[Job]) -> list[list[Detections] | UserError]:
-        with_check = [*ways, self._probing] if any(job.is_guess for job in jobs) else ways
+    def _predict(
+        self, ways: Sequence[Selection], by_series: dict[str, Scale], jobs: list[Job]
+    ) -> list[list[Detections] | UserError]:
+        """``by_series`` keeps the scale that was found for a stack or a video, for its other images."""
+        with_check = [*ways, self._probing] if any(job.scale and job.scale.is_guess for job in jobs) else ways
         whole = iter(self._detect([job.tile for job in jobs if job.tile], with_check))
         results: list[list[Detections] | UserError] = []
         for job in jobs:
+            found, series = next(whole) if job.tile else None, job.view.raster.series
+            if series in by_series:
+                job, found = replace(job, scale=by_series[series]), None
             try:
-                (scale, reason), found = self._finish(job, ways, next(whole) if job.tile else None)
+                scale, found = self._finish(job, ways, found)
             except UserError as error:
                 results.append(error)
                 continue
+            if series and scale != job.scale and scale.is_clear:
+                by_series[series] = scale
             facts: dict[str, Any] = dict(classes=self.classes, plane=job.plane, bands=self.bands)
-            results.append([replace(one, scale=scale, scale_reason=reason, **facts) for one in found[: len(ways)]])
+            facts |= dict(scale=scale.value, scale_reason=scale.reason)
+            results.append([replace(one, **facts) for one in found[: len(ways)]])
         return results
 
     def _finish(
         self, job: Job, ways: Sequence[Selection], found: list[Detections] | None
     ) -> tuple[Scale, list[Detections]]:
         """``found`` is what the job's one tile showed, if it has one."""
-        view, scale, seen = copy.copy(job.view), job.scale, {}  # what the copy decodes is let go when this ends
-        if scale and job.is_guess:
+        view, scale, doubted = copy.copy(job.view), job.scale, None  # what the copy decodes is let go when this ends
+        if scale and scale.is_guess:
             found = found or self._in_tiles(view, scale.value, [*ways, self._probing])
-            if is_decisive(found[-1]):
+            sight = Sight(scale.value, np.array([[0, 0, view.width, view.height]]), found[-1:])
+            if confirms(self.card.input, self.thresholds.sureness, sight):
                 return scale, found
-            seen, scale = {scale.value: found[-1]}, None
-        scale = scale or find_scale(self.card.input, view.width, view.height, partial(self._look, view), seen)
-        return scale, found if found and scale == job.scale else self._in_tiles(view, scale.value, ways)
+            doubted = sight
+        if doubted or not scale:
+            scale = find_scale(self.card.input, view.width, view.height, partial(self._look, view), doubted)
+        is_seen = job.scale and job.scale.value == scale.value
+        return scale, found if found and is_seen else self._in_tiles(view, scale.value, ways)
 
     def _each_tile(
         self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]
@@ -193,8 +202,7 @@ class Detector(Predictor[Detections]):
         for canvases in by_shape.values():
             for index, boxes, scores in zip(canvases, *self.run(np.stack(list(canvases.values()))), strict=True):
                 likely = scores.amax(1) > least
-                candidates[index] = kind(boxes[likely].cpu().numpy()), scores[likely].cpu().numpy()
-        return [
-            [way(*own).moved(tile.to_image).clipped(tile.window) for way in ways]
-            for tile, own in zip(tiles, candidates, strict=True)
-        ]
+                shapes = kind(boxes[likely].cpu().numpy()).moved(tiles[index].to_image).clipped(tiles[index].window)
+                inside = shapes.areas > 0
+                candidates[index] = shapes[inside], scores[likely].cpu().numpy()[inside]
+        return [[way(*own) for way in ways] for own in candidates]

@@ -88,7 +88,7 @@ def to_onnx(network: nn.Module, card: ModelCard) -> bytes:
         "preprocessing": json.dumps(_preprocessing(card)),
     }
     if card.thresholds:
-        metadata["thresholds"] = json.dumps(as_plain(vars(card.thresholds)))
+        metadata["thresholds"] = json.dumps(as_plain(dict(scores=card.thresholds.scores, iou=card.thresholds.iou)))
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     return model.SerializeToString()

@@ -8,24 +8,25 @@ import numpy as np
 
 from r2mm.data.windows import windows_around
 from r2mm.inference.detections import Detections
+from r2mm.inference.tiles import EDGE, cut_sides
 from r2mm.structures.boxes import Boxes
 from r2mm.structures.instances import joined
 
 Look = Callable[[float, np.ndarray], Iterable[Detections]]  # what each xyxy window shows at a scale
-LEAST_SCORE = 0.05  # of what a look must report
+LEAST_SCORE, LOOK_IOU = 0.05, 0.5  # of what a look reports
 CLEAR = 1.0  # a ``strength``, as of two objects that score 0.85
-DECISIVE = 0.58  # on BCCD, models reach 0.63 to 0.66 at their own scale, and 0.34 to 0.5 at half or twice that
+# Two scales whose weights are within CLOSE, and whose strength is under AMPLE, get a wider look.
+CLOSE, AMPLE, SECOND_SPREAD = 4, 5, 4
 FOLLOWED = 2  # objects of the best scale so far, at which the next one takes a look too
 
 
-def _sureness(found: Detections, doubt: float) -> float:
-    """The mean score, weighed by itself. ``doubt`` lowers that of a few objects."""
-    return float(np.square(found.scores).sum() / (found.scores.sum() + doubt))
+def strength(found: Detections) -> float:
+    return float((found.scores.astype(float) ** 4).sum())
 
 
-def is_decisive(found: Detections, least: float = DECISIVE) -> bool:
-    """Whether the scores are mostly high or nothing. At a wrong scale, many are middling."""
-    return _sureness(found, 0.5) > least
+def sureness(scores: np.ndarray, doubt: float = 0.5) -> float:
+    """The mean score, weighed by itself. At a wrong scale many are middling. ``doubt`` lowers that of a few objects."""
+    return float(np.square(scores).sum() / (scores.sum() + doubt))
 
 
 def _evidence(found: Detections) -> np.ndarray:
@@ -46,25 +47,37 @@ class Sight:
         return joined(self.shown)
 
     @property
-    def strength(self) -> float:
-        return float((self.found.scores.astype(float) ** 4).sum())
+    def whole_objects(self) -> Detections:
+        """Those that their window does not cut."""
+        pairs = zip(self.shown, self.windows, strict=True)
+        return joined([one[cut_sides(one.boxes, window, EDGE / self.scale).sum(1) == 0] for one, window in pairs])
 
     @property
-    def sureness(self) -> float:
-        return _sureness(self.found, 0.1)
+    def strength(self) -> float:
+        return strength(self.found)
 
     def evidence_in(self, windows: np.ndarray) -> float:
         """Its own windows may overlap, so the best one speaks for each of these."""
         return sum(max(_evidence(one) @ one.shapes.share_inside(window) for one in self.shown) for window in windows)
 
 
+def _weights(finer: Sight, coarser: Sight, odds: Mapping[float, float]) -> list[float]:
+    """Of both, on the finer one's ground."""
+    # Far from its scale a network takes parts for objects, with middling scores. Nearer, that is only noise.
+    power = 2 if finer.scale > 1.5 * coarser.scale else 0
+    return [
+        one.evidence_in(finer.windows) * sureness(one.found.scores, 0.1) ** power * odds[one.scale]
+        for one in (finer, coarser)
+    ]
+
+
 class Probe:
     """Windows have a ``side`` in the network's pixels. Their places turn with the image, so the answer stays.
 
-    ``whole`` is what the whole image has already shown, by scale.
+    ``whole`` is what the whole image has already shown at one scale.
     """
 
-    def __init__(self, look: Look, width: int, height: int, side: int, whole: Mapping[float, Detections]) -> None:
+    def __init__(self, look: Look, width: int, height: int, side: int, whole: Sight | None) -> None:
         self.look, self.size, self.side, self.whole = look, np.array([width, height]), side, whole
         self._seen: dict[tuple, Detections] = {}
         self._followed: list[Boxes] = []
@@ -80,9 +93,11 @@ class Probe:
         for scale in scales[1:]:
             self._follow(best)
             finer = self._sight(scale, spread)
-            # Far from its scale a network takes parts for objects, with middling scores. Nearer, that is only noise.
-            power = 4 if scale > 1.5 * best.scale else 0
-            new, old = (one.evidence_in(finer.windows) * one.sureness**power * odds[one.scale] for one in (finer, best))
+            new, old = _weights(finer, best, odds)
+            is_close = max(new, old) < CLOSE * min(new, old) and min(best.strength, finer.strength) < AMPLE
+            if is_close and spread < SECOND_SPREAD:
+                best, finer = (self._sight(one.scale, SECOND_SPREAD) for one in (best, finer))
+                new, old = _weights(finer, best, odds)
             if (new, odds[scale]) >= (old, odds[best.scale]):
                 best = finer
             elif best.strength >= CLEAR and scale > 1.9 * best.scale:
@@ -96,8 +111,8 @@ class Probe:
 
     def _sight(self, scale: float, spread: int) -> Sight:
         (width, height), side = self.size.tolist(), math.ceil(self.side / scale)
-        if scale in self.whole:
-            return Sight(scale, np.array([[0, 0, width, height]]), [self.whole[scale]])
+        if self.whole and scale == self.whole.scale:
+            return self.whole
         steps = (np.arange(spread) - (spread - 1) / 2) / spread
         windows = windows_around(np.dstack(np.meshgrid(steps, steps)).reshape(-1, 2) * self.size, width, height, side)
         for shape in self._followed:

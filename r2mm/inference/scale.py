@@ -1,27 +1,34 @@
 """The scale at which to see an image: one of another size may be a wider field, or the same one in more pixels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from r2mm.inference.detections import Detections
-from r2mm.inference.probing import CLEAR, Look, Probe, Sight, is_decisive
+from r2mm.inference.probing import CLEAR, Look, Probe, Sight, strength, sureness
 from r2mm.structures.inputs import ModelInput
+from r2mm.structures.object_sizes import ObjectSizes
 
 ALIKE = 1.2  # sizes within this factor are like those of training, which zooms at least as far
 MOST_SHRINKING, MOST_ENLARGING, HALF_STEP = 8, 4, 2**0.5
 PROBE_SIDE, WIDE_SPREAD = 256, 6
 # The odds of a scale between the two likely ones, and of any other, against those.
 BETWEEN, BEYOND = 0.75, 0.5
-PLAUSIBLE = 0.45  # how decisive a scale must be, once it has beaten its neighbours
+DECISIVE = 0.58  # a sureness: on BCCD, 0.63 to 0.66 at a model's own scale, and 0.34 to 0.5 at half or twice that
+PLAUSIBLE = 0.45  # the sureness that a scale needs, once it has beaten its neighbours
+SIZE_ERROR, SIGHT_ERROR = 0.15, 0.4  # in doublings: of the sizes that a network finds, and of the scale that it likes
+ODD, LEAST_ODD = 3.5, 0.3  # sizes that are so many deviations off, and so many doublings, call for a search
 FAINT = 0.1  # a strength below which nothing was seen
+UNSURE = "; the model is unsure of this scale, so give --scale if you know it"
 
 
 class Scale(NamedTuple):
     value: float  # the network's pixels for each of the image's
     reason: str = ""
+    is_guess: bool = False  # what the network finds at it must confirm it
+    is_clear: bool = True  # a search saw enough to hold for the other images of a stack or a video
 
 
 def _native_scale(model: ModelInput, width: int, height: int) -> float:
@@ -30,8 +37,8 @@ def _native_scale(model: ModelInput, width: int, height: int) -> float:
     return model.scale_for(width * factor, height * factor)
 
 
-def known_scale(model: ModelInput, width: int, height: int, pixel_size: float | None) -> Scale | None:
-    """The scale, unless only the network can tell."""
+def expected_scale(model: ModelInput, width: int, height: int, pixel_size: float | None) -> Scale | None:
+    """What the image's header suggests, if anything."""
     usual = model.scale_for(width, height)
     if model.pixel_size and pixel_size:
         value = _native_scale(model, width, height) * pixel_size / model.pixel_size
@@ -39,9 +46,24 @@ def known_scale(model: ModelInput, width: int, height: int, pixel_size: float | 
             return Scale(usual)
         if value / usual > 1e-3 and value < MOST_ENLARGING * max(usual, 1):  # or a file has its units wrong
             return Scale(value, f"its pixels measure {pixel_size:.3g} m, and training's {model.pixel_size:.3g} m")
-    if model.image_sides and model.image_sides[0] / ALIKE <= max(width, height) <= model.image_sides[2] * ALIKE:
-        return Scale(usual)
+    if not model.image_sides:
+        return Scale(usual, is_guess=True)
+    if model.image_sides[0] / ALIKE <= max(width, height) <= model.image_sides[2] * ALIKE:
+        return Scale(usual, is_guess=bool(model.object_sizes))
     return None
+
+
+def confirms(model: ModelInput, least_sureness: float, whole: Sight) -> bool:
+    """Whether what the whole image shows at a guessed scale leaves no reason to search."""
+    if sureness(whole.found.scores) < (least_sureness if model.image_sides else DECISIVE):
+        return False
+    if not (sizes := model.object_sizes) or strength(found := whole.whole_objects) < CLEAR / 2:
+        return True
+    return abs(math.log2(_implied_scale(found, sizes) / whole.scale)) < max(ODD * sizes.spread, LEAST_ODD)
+
+
+def _implied_scale(found: Detections, sizes: ObjectSizes) -> float:
+    return sizes.scale_for(found, found.scores.astype(float) ** 3)
 
 
 def _refined(probe: Probe, best: Sight) -> float:
@@ -51,26 +73,66 @@ def _refined(probe: Probe, best: Sight) -> float:
     return probe.best({best.scale / HALF_STEP: BETWEEN, best.scale: 1, best.scale * HALF_STEP: BETWEEN}).scale
 
 
-def _with_sizes(probe: Probe, native: float, same_field: float) -> float | None:
-    """Two scales are likely. ``None`` if nothing is clear at any."""
+def _measured(probe: Probe, best: Sight, sizes: ObjectSizes, likely: Iterable[float]) -> float:
+    """Move to the scale that gives the objects training's sizes, as far as those were alike from image to image."""
+    precisions = np.array([math.hypot(sizes.spread, SIZE_ERROR), SIGHT_ERROR]) ** -2
+    for is_last in (False, True):
+        implied = _implied_scale(best.whole_objects or best.found, sizes)
+        octaves = np.average(np.log2([implied, best.scale]), weights=precisions)
+        nearest = min(likely, key=lambda scale: abs(math.log2(scale) - octaves))
+        is_likely = abs(math.log2(nearest) - octaves) < 2 * precisions.sum() ** -0.5
+        scale = nearest if is_likely else float(f"{2**octaves:.2g}")
+        # From far off, a network finds those of the objects that happen to suit that scale.
+        if is_last or 1 / ALIKE < scale / best.scale < ALIKE or (nearer := probe.best({scale: 1})).strength < CLEAR:
+            break
+        best = nearer
+    return scale
+
+
+def _best_sight(probe: Probe, native: float, same_field: float, likely: dict[float, float]) -> tuple[Sight, bool]:
+    """And whether it has already beaten the scales next to it."""
     least, most = native / MOST_SHRINKING, native * MOST_ENLARGING
     last = float(np.clip(same_field, least, most))
-    likely = {native: 1.0} | ({same_field: 1.0} if last == same_field else {})
     if same_field < native:  # most large images are wider fields, which a few scales are enough to show
         nearby = {scale: BETWEEN for scale in (native / 2, native / HALF_STEP) if scale > ALIKE * same_field}
         best = probe.best(nearby | likely | {2 * native: BEYOND})
-        if best.scale == native and is_decisive(best.found, PLAUSIBLE):
-            return native
+        if best.scale == native and sureness(best.found.scores) > PLAUSIBLE:
+            return best, True
     steps = np.geomspace(native, last, math.ceil(abs(math.log2(last / native)) - 1e-6) + 1).tolist()
     between = dict.fromkeys(steps, BETWEEN) | likely
     beyond = {scale: BEYOND for scale in (min(steps) / 2, max(steps) * 2) if least <= scale <= most}
     best = probe.best(beyond | between)
-    if best.strength < CLEAR and best.scale != native:
-        best = probe.best(between, WIDE_SPREAD)
-    return _refined(probe, best) if best.strength >= FAINT else None
+    return probe.best(between, WIDE_SPREAD) if best.strength < CLEAR and best.scale != native else best, False
 
 
-def _without_sizes(probe: Probe, model: ModelInput, usual: float) -> float:
+def _judged(value: float, reason: str, best: Sight) -> Scale:
+    return Scale(value, reason) if best.strength >= CLEAR else Scale(value, reason + UNSURE, is_clear=False)
+
+
+def _for_another_size(probe: Probe, native: float, same_field: float, sizes: ObjectSizes | None) -> Scale:
+    """Two scales are likely."""
+    field, pixels = ("wider", "more") if same_field < native else ("narrower", "fewer")
+    kinds = {native: f"a {field} field than training's"}
+    if native / MOST_SHRINKING <= same_field <= native * MOST_ENLARGING:
+        kinds[same_field] = f"a field like training's in {pixels} pixels"
+    best, is_settled = _best_sight(probe, native, same_field, dict.fromkeys(kinds, 1.0))
+    if best.strength < FAINT:
+        return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]}", is_clear=False)
+    value = _measured(probe, best, sizes, kinds) if sizes else best.scale if is_settled else _refined(probe, best)
+    kind = kinds.get(value, "another field than training's, at another magnification")
+    return _judged(value, f"it looks like {kind}", best)
+
+
+def _for_another_magnification(probe: Probe, usual: float, sizes: ObjectSizes) -> Scale:
+    """The usual scale stays unless another is clearly better."""
+    best = probe.best({usual * factor: BEYOND for factor in (1 / 4, 1 / 2, 2, 4)} | {usual: 1.0})
+    value = _measured(probe, best, sizes, [usual]) if best.strength >= CLEAR / 2 else usual
+    if value == usual:
+        return _judged(usual, "no other scale shows it better than training's", best)
+    return _judged(value, f"it looks magnified {usual / value:.2g} times against training's images", best)
+
+
+def _without_image_sides(probe: Probe, model: ModelInput, usual: float) -> float:
     """Training may have shrunk its images by any factor, but hardly enlarged them."""
     if model.scale:
         others = [usual * factor for factor in (1 / 8, 1 / 4, 1 / 2, 2)]
@@ -83,16 +145,18 @@ def _without_sizes(probe: Probe, model: ModelInput, usual: float) -> float:
     return usual if best.scale == usual or best.strength < CLEAR / 2 else _refined(probe, best)
 
 
-def find_scale(model: ModelInput, width: int, height: int, look: Look, whole: Mapping[float, Detections]) -> Scale:
-    """The scale at which the network sees the most, with the benefit of the doubt for the likely ones."""
-    native, probe = _native_scale(model, width, height), Probe(look, width, height, max(model.size, PROBE_SIDE), whole)
+def find_scale(model: ModelInput, width: int, height: int, look: Look, doubted: Sight | None) -> Scale:
+    """The scale at which the network sees the most, with the benefit of the doubt for the likely ones.
+
+    ``doubted`` is what the whole image showed at a guess that it did not confirm.
+    """
+    native = _native_scale(model, width, height)
+    probe = Probe(look, width, height, max(model.size, PROBE_SIDE), doubted)
     if not model.image_sides:
-        value = _without_sizes(probe, model, native)
-        return Scale(value, "" if value == native else f"the model sees it better than at its usual {native:.3g}")
-    same_field = native * model.image_sides[1] / max(width, height)
-    field, pixels = ("wider", "more") if same_field < native else ("narrower", "fewer")
-    kinds = {native: f"a {field} field than training's", same_field: f"a field like training's in {pixels} pixels"}
-    if (found := _with_sizes(probe, native, same_field)) is None:
-        return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]}")
-    kind = kinds.get(found, "another field than training's, at another magnification")
-    return Scale(found, f"it looks like {kind}")
+        value = _without_image_sides(probe, model, native)
+        if value == native:
+            return Scale(value, is_clear=False)
+        return Scale(value, f"the model sees it better than at its usual {native:.3g}")
+    if doubted and model.object_sizes:
+        return _for_another_magnification(probe, doubted.scale, model.object_sizes)
+    return _for_another_size(probe, native, native * model.image_sides[1] / max(width, height), model.object_sizes)

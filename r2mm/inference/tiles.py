@@ -8,10 +8,10 @@ import numpy as np
 from r2mm.inference.detections import Detections
 from r2mm.structures.instances import joined
 
-_EDGE = 2  # network pixels within which a box counts as cut by its tile
+EDGE = 2  # network pixels within which a box counts as cut by its tile
 
 
-def _cut_sides(boxes: np.ndarray, windows: np.ndarray, edge: float) -> np.ndarray:
+def cut_sides(boxes: np.ndarray, windows: np.ndarray, edge: float) -> np.ndarray:
     """``(n, 4)``: whether each side of each box lies at that of its window."""
     return (boxes - windows) * [1, 1, -1, -1] < edge
 
@@ -26,7 +26,7 @@ def _same_objects(tiles: Sequence[Detections], windows: np.ndarray, edge: float,
         return np.empty((0, 2), int)
     a, b = tiles[0][inside[0]], tiles[1][inside[1]]
     cut_a, cut_b = (
-        (_cut_sides(one.boxes, own, edge) & (own == shared) & (own != other)).any(1)
+        (cut_sides(one.boxes, own, edge) & (own == shared) & (own != other)).any(1)
         for one, own, other in zip((a, b), windows, windows[::-1], strict=True)
     )
     shapes_a, shapes_b = a.shapes.clipped(shared), b.shapes.clipped(shared)
@@ -67,12 +67,12 @@ def merge_tiles(
     found = joined(tiles)
     if len(tiles) == 1 or not len(found):
         return found
-    edge, boxes, own = _EDGE / scale, found.boxes, windows.repeat(list(map(len, tiles)), 0)
+    edge, boxes, own = EDGE / scale, found.boxes, windows.repeat(list(map(len, tiles)), 0)
     objects = _objects(tiles, windows, edge, by_class)
-    cut_sides = _cut_sides(boxes, own, edge) & (own != [0, 0, *windows[:, 2:].max(0)])
-    cut = cut_sides.any(1)
+    sides = cut_sides(boxes, own, edge) & (own != [0, 0, *windows[:, 2:].max(0)])
+    cut = sides.any(1)
     # A piece that lies within the overlap was seen, with more around it, by the next tile.
-    redundant = cut_sides & (np.tile(boxes[:, 2:] - boxes[:, :2], 2) < overlap - 2 * edge)
+    redundant = sides & (np.tile(boxes[:, 2:] - boxes[:, :2], 2) < overlap - 2 * edge)
 
     order, pieces = np.lexsort((-found.scores, redundant.any(1), cut, objects)), np.bincount(objects)
     firsts = pieces.cumsum() - pieces

@@ -39,7 +39,9 @@ class Video:
         frames, seconds = 0, 0.0
         while (pixels := self.reader.read()[1]) is not None:
             seconds = max(seconds, self.reader.get(cv2.CAP_PROP_POS_MSEC) / 1000)
-            yield Item(f"frame {frames}", self.path, open_image(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)), frame=frames)
+            raster = open_image(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))
+            raster.series = str(self.path)
+            yield Item(f"frame {frames}", self.path, raster, frame=frames)
             frames += 1
         if not (frames and self._is_whole(frames, seconds)):
             read = f"{frames} of its {self.length}" if self.length > frames else frames

@@ -29,10 +29,9 @@ class _NormSiLU(torch.autograd.Function):
             y, statistics = kernels.norm_silu(x, weight, bias, norm)
         else:
             # One value per field has no unbiased variance to learn from.
-            running = (norm.running_mean, norm.running_var) if x.numel() > len(weight) else (None, None)
-            y, *both = torch.native_batch_norm(
-                _as_pixels(x, order), weight, bias, *running, True, norm.momentum, norm.eps
-            )
+            mean, var = (norm.running_mean, norm.running_var) if x.numel() > len(weight) else (None, None)
+            pixels = _as_pixels(x, order)
+            y, *both = torch.native_batch_norm(pixels, weight, bias, mean, var, True, norm.momentum, norm.eps)
             # Detached, or autograd would forbid changing this view in place.
             y, statistics = _as_fields(F.silu(y, inplace=True), order).detach(), torch.stack(both)
         ctx.order = order

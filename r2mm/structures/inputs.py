@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from r2mm.structures.bands import Bands
+from r2mm.structures.object_sizes import ObjectSizes
 
 MULTIPLE = 32
 
@@ -21,6 +22,7 @@ class ModelInput:
         overlap: Of tiles, in the network's pixels.
         image_sides: The least, median and greatest long side of the images that the run had.
         pixel_size: Of those images, in metres, where their files agree on one.
+        object_sizes: Those of its labels.
     """
 
     size: int
@@ -33,6 +35,7 @@ class ModelInput:
     overlap: int = 96
     image_sides: tuple[int, int, int] | None = None
     pixel_size: float | None = None
+    object_sizes: ObjectSizes | None = None
 
     def scale_for(self, width: float, height: float) -> float:
         """The scale at which training would have seen an image of this size."""

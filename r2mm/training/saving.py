@@ -16,7 +16,7 @@ from r2mm.openmmlab.configs import dotted
 from r2mm.training.run_folder import data_folder, data_folders
 
 _FREE = {"test_cfg", "init_cfg", "with_cp", "class_width", "thresholds"}  # to change within a run
-_FREE |= {"tile", "image_sides", "pixel_size", "trained_on"}  # these follow from the data
+_FREE |= {"tile", "image_sides", "object_sizes", "pixel_size", "trained_on"}  # these follow from the data
 
 
 def snapshot(runner: Any, progress: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:

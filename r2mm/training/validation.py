@@ -77,7 +77,7 @@ class PredictorLoop(ValLoop):
             broadcast(buffer)  # each process has its own statistics, and the first one's are saved
         network = network_with(runner.card, state, "the model in training", trusted=True)
         device: torch.device = next(runner.model.parameters()).device
-        opened = runner.card, runtime_for(network, runner.card, device, self.fp16 or None)
+        opened = replace(runner.card, thresholds=None), runtime_for(network, runner.card, device, self.fp16 or None)
         dataset = self.dataloader.dataset
         if runner.card.task == "detect":
             metrics = self._detect(Detector(opened), dataset)

@@ -22,6 +22,7 @@ from r2mm.inference.detector import Detector
 from r2mm.inference.loading import import_user_modules
 from r2mm.inference.opening import predictor_for
 from r2mm.inference.runtimes import open_model
+from r2mm.structures.thresholds import Thresholds
 from r2mm.text import printable, table
 
 
@@ -51,7 +52,7 @@ def summary(metrics: Mapping[str, Any]) -> str:
 
 def _errors(detector: Detector, samples: list, result: Evaluation) -> dict[str, Any]:
     scores = dict(zip(detector.classes, result.thresholds.scores, strict=True))
-    fitted = bool(detector.card.thresholds) and detector.min_score is None
+    fitted = detector.min_score is None and result.thresholds.scores != Thresholds.default(len(scores)).scores
     thresholds = dict(scores=scores, iou=result.thresholds.iou, fitted=fitted)
     return error_analysis(samples, result.counted, detector.classes) | {"thresholds": thresholds}
 

@@ -5,6 +5,7 @@ from r2mm.data.samples import Sample
 from r2mm.evaluation.errors import error_analysis
 from r2mm.evaluation.thresholds import fit_thresholds
 from r2mm.inference.detections import Detections
+from r2mm.inference.probing import sureness
 from r2mm.structures.boxes import UprightBoxes
 from r2mm.structures.thresholds import Thresholds
 
@@ -49,6 +50,14 @@ def test_each_class_gets_its_own_threshold_and_unseen_images_are_counted_better(
     assert 0.55 < fitted.scores[0] < 0.7 and 0.1 < fitted.scores[1] < 0.15
     before, after = (errors(*scenes(40, loud, shy, seed=1), one) for one in (Thresholds.default(2), fitted))
     assert all(after["count_error_per_class"][name] < before["count_error_per_class"][name] / 3 for name in "ab")
+
+
+def test_the_least_sureness_lies_just_under_the_images_own_unless_some_are_empty_or_they_are_few():
+    samples, found = scenes(40, [(20, True, 0.6, 0.95), (6, False, 0.1, 0.3)])
+    least = min(sureness(one.scores) for one in found)
+    assert least - 0.05 < fit_thresholds(samples, found, 1).sureness < least
+    assert fit_thresholds(samples, [found[0][:0], *found[1:]], 1).sureness == 0
+    assert fit_thresholds(samples[:9], found[:9], 1).sureness == 0
 
 
 def test_false_hits_do_not_make_up_for_misses():

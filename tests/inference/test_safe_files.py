@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -107,8 +108,20 @@ def test_a_stock_checkpoint_opens_and_its_embedded_config_is_not_run(changed, ma
 
 
 def test_a_newer_format_is_named(changed):
-    with pytest.raises(UserError, match="format version 3"):
-        r2mm.Detector(changed(lambda checkpoint: checkpoint["r2mm"].update(format_version=3)))
+    with pytest.raises(UserError, match="format version 4"):
+        r2mm.Detector(changed(lambda checkpoint: checkpoint["r2mm"].update(format_version=4)))
+
+
+def test_a_checkpoint_of_format_2_opens_and_resumes(changed, trained, tiny_run):
+    def as_format_2(checkpoint):
+        checkpoint["r2mm"]["format_version"] = 2
+        del checkpoint["r2mm"]["input"]["object_sizes"], checkpoint["r2mm"]["thresholds"]["sureness"]
+
+    old, new = r2mm.Detector(path := changed(as_format_2)), r2mm.Detector(trained / "last.pth")
+    assert old.thresholds.scores == new.thresholds.scores and new.card.input.object_sizes
+    assert old.card.input == replace(new.card.input, object_sizes=None)
+    resumed = tiny_run(trained / "config.py", resume=str(path), train_cfg__max_epochs=15)
+    assert r2mm.Detector(resumed / "last.pth").card.input == new.card.input
 
 
 def test_a_checkpoint_with_one_flipped_bit_is_refused(trained, tmp_path):

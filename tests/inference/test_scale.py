@@ -14,12 +14,16 @@ import r2mm
 from benchmarks.scales import mosaic, zoomed
 from r2mm.data.images import read_image, write_image
 from r2mm.data.read import read_dataset
+from r2mm.data.samples import Sample
+from r2mm.structures.object_sizes import ObjectSizes
+from r2mm.structures.thresholds import Thresholds
 
 FIELD = painted(256, 192, [(x, y, x + 40, y + 40) for x in (12, 100, 196) for y in (20, 120)])
 SIDES = dict(image_sides=(256,) * 3)
 CARDS = {
     "whole images": SIDES,
     "crops": dict(size=96, scale=0.5, **SIDES),
+    "crops of measured objects": dict(size=96, scale=0.5, object_sizes=ObjectSizes((20.0,), 0.1), **SIDES),
     "whole images of unknown size": {},
     "tiles of images of unknown size": dict(scale=0.5, tile=128, overlap=32),
 }
@@ -74,6 +78,42 @@ def test_a_scene_is_probed_in_a_small_part_of_its_time():
     assert sum(detector.pixels) < 1.3 * 900 * 128 * 96
 
 
+@pytest.mark.parametrize(
+    ("image", "count"), [(nearest(mosaic([FIELD] * 4, 2), 0.5), 24), (nearest(FIELD[:96, :128], 2), 2)]
+)
+def test_an_image_of_trainings_size_at_another_magnification(image, count):
+    detector = fussy("crops of measured objects")
+    detector.card = replace(detector.card, thresholds=Thresholds((0.25,), 0.5, sureness=0.5))
+    (found,) = detector(image)
+    assert len(found) == count and "magnified" in found.scale_reason
+    assert np.median(np.sqrt(found.shapes.areas)) * found.scale == pytest.approx(20, abs=2)
+
+
+def test_a_search_that_saw_little_says_so():
+    (found,) = fussy("crops")(sparse(3, [])[:, :700] | painted(700, 576, [(90, 90, 130, 130)]))
+    assert len(found) == 1 and "unsure" in found.scale_reason
+
+
+def test_a_stack_is_searched_once_and_its_empty_planes_keep_the_scale(tmp_path):
+    large = nearest(FIELD, 2)[..., 0]
+    tifffile.imwrite(
+        tmp_path / "stack.tif", np.stack([large, 0 * large, large]), imagej=True, metadata=dict(axes="ZYX")
+    )
+    planes, alone = fussy("crops"), fussy("crops")
+    assert [(len(one), one.scale) for one in planes(tmp_path / "stack.tif")] == [(6, 0.25), (0, 0.25), (6, 0.25)]
+    alone(large)
+    assert len(planes.pixels) == len(alone.pixels) + 2
+
+
+def test_sizes_are_measured_by_class_in_the_networks_pixels():
+    def image(*sides):
+        return Sample.of("a.png", 200, 200, [(0, 0, side, side) for side in sides], range(len(sides)))
+
+    assert ObjectSizes.of([image(10, 40), image(20, 80), image()], [2, 1, 1], 3) == ObjectSizes((20, 80, 40), 0)
+    assert ObjectSizes.of([image(10), image(40)], [1, 1], 1) == ObjectSizes((20,), 1)
+    assert ObjectSizes.of([image()], [1], 1) is None
+
+
 def test_an_empty_image_is_taken_as_a_wider_field():
     (found,) = fussy("whole images")(sparse(3, []))
     assert (len(found), found.scale) == (0, 0.5) and "nothing is clear" in found.scale_reason
@@ -96,7 +136,7 @@ def smears(real_data):
 def test_the_shipped_weights_count_a_mosaic_and_an_enlargement(smears, has_sizes):
     detector = r2mm.Detector("sbdet_n_exact_bccd", "cpu")
     if not has_sizes:
-        detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None))
+        detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None, object_sizes=None))
     counts = list(map(len, detector(smears)))
     wide, enlarged = detector([mosaic(smears, 3), zoomed(smears[0], 4)])
     assert (wide.scale, enlarged.scale) == (0.5, 0.125)

@@ -90,16 +90,14 @@ def _largest(kept: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 
 def is_far_from(values: np.ndarray, expected: Range) -> bool:
-    """Whether values are plainly in other units than a model's, rather than dim or bright."""
+    """Whether values are plainly in other units than a model's, or so dim or bright that it could not see them."""
     if not values.size:
         return False
     (low, middle, high), top = np.quantile(values.astype(float), [0.001, 0.5, 0.999]), max(map(abs, expected))
-    if values.dtype.kind == "f" and low < high:
-        is_normalised = top > 100 and max(-low, high) < 3 and (values % 1).any()
-        if is_normalised or 0 < high * 4 < expected[0]:
-            return True
+    is_normalised = values.dtype.kind == "f" and low < high and top > 100 and max(-low, high) < 3 and (values % 1).any()
     is_washed_out = middle > top and high > 8 * top  # a dark field in more bits, whose median is only its background
-    return bool(is_washed_out or middle > 4 * top or (top < 2 and high > 50))
+    is_lost = low < high and (low > expected[1] or high < expected[0])  # it would be seen as flat
+    return bool(is_normalised or is_washed_out or is_lost or middle > 1.5 * top or (top < 2 and high > 50))
 
 
 def scale(pixels: np.ndarray, ranges: list[Range]) -> np.ndarray:

@@ -31,12 +31,14 @@ class Raster:
         may_mislabel_alpha: Whether that band may be a measurement all the same, as in a TIFF from GDAL.
         is_windowed: Whether it is a file of which a window can be read without the rest.
         planes: Where each plane of a stack lies, such as ``{"z": 0}``. A flat image has ``[{}]``.
+        series: The name of the stack or the video that it is one image of.
     """
 
     is_colour = False
     has_alpha = False
     may_mislabel_alpha = False
     is_windowed = False
+    series: str | None = None
     piece = (1, 1)  # the width and height of what is stored together
 
     def __init__(self, name: str, width: int, height: int, bands: int, dtype: np.dtype, orientation: int = 1) -> None:

@@ -68,7 +68,11 @@ class TiffRaster(Raster):
         return raster
 
     def plane(self, index: int) -> Raster:
-        return TiffRaster(self.name, index, self._layout) if len(self.planes) > 1 else super().plane(index)
+        if len(self.planes) == 1:
+            return super().plane(index)
+        plane = TiffRaster(self.name, index, self._layout)
+        plane.series = self.name
+        return plane
 
     @cached_property
     def georeference(self) -> Georeference | None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import timm
 from mmengine import Config
 
@@ -12,9 +13,11 @@ from r2mm.inference.loading import build_network, has_our_head
 from r2mm.openmmlab.configs import LOADERS, datasets_of, of_type, task_of
 from r2mm.structures.bands import Bands
 from r2mm.structures.inputs import MULTIPLE, ModelInput
-from r2mm.training.planning.facts import our_head
+from r2mm.structures.object_sizes import ObjectSizes
+from r2mm.training.planning.facts import Survey, our_head
 
 _MMDETS_USUAL = (1333, 800)
+_MOST_MEASURED = 5000  # images
 
 
 def model_input(cfg: Config, bands: Bands) -> ModelInput:
@@ -34,6 +37,16 @@ def model_input(cfg: Config, bands: Bands) -> ModelInput:
     if size and size != max(sides):
         raise UserError("input_size is for FastMosaic and Letterbox: in this config, change the scale of each Resize")
     return ModelInput(max(sides), bands, short_side=min(sides))
+
+
+def with_measures(described: ModelInput, found: Survey) -> ModelInput:
+    """Add how large the run's images, pixels and objects are, from which prediction works out a scale."""
+    seen = [sample for name, split in found.data.splits.items() if name != "test" for sample in split]
+    sides = np.percentile([max(sample.width, sample.height) for sample in seen], (0, 50, 100)).round().astype(int)
+    measured = seen[:: math.ceil(len(seen) / _MOST_MEASURED)]
+    scales = [described.scale_for(sample.width, sample.height) for sample in measured]
+    sizes = ObjectSizes.of([sample.counted for sample in measured], scales, len(found.data.classes))
+    return replace(described, image_sides=tuple(sides.tolist()), pixel_size=found.pixel_size, object_sizes=sizes)
 
 
 def card_for(cfg: Config, classes: list[str], described: ModelInput) -> ModelCard:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from mmengine import Config
 
 from r2mm.checkpoints.card import ModelCard, digest, plain
@@ -11,7 +10,7 @@ from r2mm.errors import UserError
 from r2mm.openmmlab.configs import AUTO, datasets_of, dotted, of_type, task_of
 from r2mm.openmmlab.datasets import subset
 from r2mm.structures.bands import Bands
-from r2mm.training.planning.card import card_for, model_input
+from r2mm.training.planning.card import card_for, model_input, with_measures
 from r2mm.training.planning.data import attach_data
 from r2mm.training.planning.facts import Machine, Say, Start, Survey
 from r2mm.training.planning.schedule import plan_batch, plan_crops, plan_epochs, plan_precision, plan_workers
@@ -124,9 +123,7 @@ def plan(recipe: Config, found: Survey | None, machine: Machine, start: Start | 
 
     described = model_input(cfg, found.bands if found else Bands())
     if found and task_of(cfg) == "detect":
-        seen = [sample for name, split in found.data.splits.items() if name != "test" for sample in split]
-        sides = np.percentile([max(sample.width, sample.height) for sample in seen], (0, 50, 100)).round()
-        described = replace(described, image_sides=tuple(sides.astype(int).tolist()), pixel_size=found.pixel_size)
+        described = with_measures(described, found)
     card, held_out = card_for(cfg, list(found.data.classes) if found else [], described), []
     if found and (held_out := found.data.held_out):
         card = replace(card, held_out=digest(held_out), trained_on=found.trained_on)

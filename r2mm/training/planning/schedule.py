@@ -28,9 +28,9 @@ def plan_precision(cfg: Config, machine: Machine, say: Say) -> None:
     if wrapper.get("dtype") not in (None, AUTO, "mixed", "float32", "bfloat16", "float16"):
         raise UserError(f"optim_wrapper.dtype must be auto, float32, bfloat16 or float16, not {wrapper.dtype!r}")
     if wrapper.get("dtype") in (AUTO, "mixed"):
-        if machine.fast_bfloat16 or machine.is_gpu:
+        if machine.is_gpu:
             wrapper.dtype = "bfloat16" if machine.fast_bfloat16 else "float16"
-        else:
+        else:  # even with bfloat16 instructions, our float32 kernels train faster
             wrapper.dtype = "float32" if wrapper.dtype == AUTO else "bfloat16"
         say(f"precision: {wrapper.dtype} on {machine.device}")
 

@@ -111,8 +111,14 @@ def test_a_dark_field_in_more_bits_is_refused():
 
 
 def test_dim_bright_and_blank_images_are_not_refused():
-    means = [seen(pixels, TWELVE_BITS).mean() for pixels in (DEEP[..., 0] // 20, DEEP[..., 0] * 3, np.zeros((9, 9)))]
-    assert means == pytest.approx([0, 255, 0], abs=1e-3)
+    images = (DEEP[..., 0] // 2, DEEP[..., 0] + 2000, np.zeros((9, 9)))
+    assert [np.ptp(seen(pixels, TWELVE_BITS)) > 40 for pixels in images] == [True, True, False]
+
+
+@pytest.mark.parametrize("pixels", [DEEP[..., 0] // 20, DEEP[..., 0] + 2600, DEEP[..., 0] * 5 // 2])
+def test_an_image_that_would_be_seen_as_black_or_white_is_refused(pixels):
+    with pytest.raises(UserError, match="trained on values from 1600 to 4095"):
+        seen(pixels, TWELVE_BITS)
 
 
 def test_a_training_set_in_mixed_units_is_refused(gdal):

@@ -62,8 +62,8 @@ def _pointwise(job: Any) -> None:
                 panel = number(job, PANELS) + BYTES * (columns + 1) * (product * padded + output)
                 for row in range(product * TILE, product * TILE + count, ROWS):
                     sums = products_at + BYTES * (padded * row + output)
-                    multiply(spectra_at + BYTES * columns * row, columns, panel, sums, padded)
-        source = products_at
+                    multiply(spectra_at + BYTES * columns * row, columns, panel, sums, padded)  # type: ignore[call-arg]
+        source: Any = products_at
         for index in range(MAPS + inputs, MAPS + inputs + number(job, OUTPUTS)):
             fields = matrix(job, index).shape[1] // 4
             for i in range(count):
