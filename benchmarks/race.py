@@ -6,8 +6,9 @@ Each run has one thread and the same CPU seconds, without start-up or validation
 import argparse
 import json
 import sys
-import tempfile
 import time
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from benchmarks.studies import PIPELINE, YOLOV8
 from r2mm.text import table
 
 OURS, OUT, BATCH, QUARTERS = "sbdet_t_exact", "work_dirs/races", 8, (1, 2, 4)
+WARM_UP, MOST_STEPS = 0.05, 50_000  # a share of the time; in an epoch
+_OUR_OPTIMISER = {"optim_wrapper.optimizer": dict(_delete_=True, type="MuonAdamW", lr=0.003, weight_decay=0.05)}
 _LIKE_OURS = {f"{PIPELINE}.1.gains": (0.015, 0.4, 0.3), f"{PIPELINE}.2.turns": True}
 # A config with its options and its share of the time, or one of Ultralytics' models with its settings.
 MODELS: dict[str, tuple] = {
@@ -27,67 +30,57 @@ MODELS: dict[str, tuple] = {
     f"{OURS} in half the time": (OURS, {}, 0.5),
     "YOLOv8-n with turns": ("sbdet_n", YOLOV8 | _LIKE_OURS, 1),
     "pretrained MobileNetV4": ("sbdet_mobilenetv4", _LIKE_OURS, 1),
+    "pretrained MobileNetV4 with Muon": ("sbdet_mobilenetv4", _LIKE_OURS | _OUR_OPTIMISER, 1),
     "YOLO26-n": ("yolo26n", dict(imgsz=320)),
     "YOLO26n-obb, turned": ("yolo26n", dict(imgsz=320, mosaic=0.0, degrees=180.0, scale=0.25)),
     "YOLO26n-obb, mosaic": ("yolo26n", dict(imgsz=320, flipud=0.5, close_mosaic=3)),
 }
-UPRIGHT, ORIENTED = list(MODELS)[:5], [OURS, *list(MODELS)[5:]]
+UPRIGHT, ORIENTED = list(MODELS)[:6], [OURS, *list(MODELS)[6:]]
 DATA = {"bccd": None, "hit_uav": study_data.hit_uav_frames, "dsb": study_data.dsb_splits, "hrsc": None}
 
 
 class Stopwatch(Hook):
-    """Keeps each epoch's CPU seconds in a file, so that a resumed run adds to them."""
+    """Runs the recipe's schedule by CPU time, in four epochs. Their seconds go to a file, for a resumed run."""
 
     priority = "LOW"
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.seconds = path, json.loads(path.read_text()) if path.exists() else []
-        self.ticks: list[float] = []
+    def __init__(self, path: Path, budget: float) -> None:
+        self.path, self.budget, self.seconds = path, budget, json.loads(path.read_text()) if path.exists() else []
+
+    def _spent(self, runner) -> float:
+        return sum(self.seconds[: runner.epoch]) + time.process_time() - self.start
 
     def before_train_epoch(self, runner) -> None:
-        self.start = time.process_time()
+        loop, loader, self.start = runner.train_loop, runner.train_dataloader, time.process_time()
 
-    def after_train_iter(self, runner, *_, **__) -> None:
-        self.ticks.append(time.process_time())
+        def batches() -> Iterator:
+            loop.dataloader = loader  # the loop now holds this generator, and other hooks need the loader
+            yield from takewhile(lambda _: self._spent(runner) < self.budget * (runner.epoch + 1) / 4, loader)
+
+        loop.dataloader = batches()
+
+    def before_train_iter(self, runner, *_, **__) -> None:
+        share = self._spent(runner) / self.budget
+        factor = np.interp(share, [0, WARM_UP], [0.01, 1]) * np.interp(share, [0, 1], [1, 0.01])
+        for group in runner.optim_wrapper.param_groups:
+            group["lr"] = float(factor) * runner.cfg.optim_wrapper.optimizer.lr
 
     def after_train_epoch(self, runner) -> None:
         self.seconds[runner.epoch :] = [time.process_time() - self.start]
         self.path.write_text(json.dumps(self.seconds))
 
 
-def _epochs(config: str, data: Path, folder: Path, options: dict, epochs: int, steps: int) -> Stopwatch:
+def _train_ours(config: str, options: dict, data: Path, folder: Path, seconds: float) -> dict[str, float]:
     from r2mm.workflows.training import build_runner
 
-    options = options | {"train_cfg.max_epochs": epochs, "train_dataloader.batch_size": BATCH}
-    options |= {"train_dataloader.dataset.tiling": dict(crops=BATCH * steps)}
+    options = options | {"train_cfg.max_epochs": 4, "train_dataloader.batch_size": BATCH, "param_scheduler": []}
+    options |= {"train_dataloader.dataset.tiling": dict(crops=BATCH * MOST_STEPS)}
     options |= dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
-    options |= {"default_hooks.checkpoint": dict(max_keep_ckpts=epochs)}
+    options |= {"default_hooks.checkpoint": dict(max_keep_ckpts=4)}
     runner = build_runner(config, data, folder, True, options=options, device="cpu")
-    runner.register_hook(watch := Stopwatch(folder / "seconds.json"))
+    runner.register_hook(watch := Stopwatch(folder / "seconds.json", seconds))
     runner.train()
-    return watch
-
-
-def _train_ours(config: str, options: dict, data: Path, folder: Path, seconds: float) -> dict[str, float]:
-    """Four epochs, whose length comes from a short trial."""
-    if not (planned := folder / "steps.txt").exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            trial = options | {"train_dataloader.dataset.indices": 64}
-            sizes = _planned_sizes(config, data, options)
-            step = np.diff(_epochs(config, data, Path(scratch) / "run", trial | sizes, 1, 50).ticks)[10:].mean()
-        planned.write_text(str(round(seconds / step / 4)))
-    spent = np.cumsum(_epochs(config, data, folder, options, 4, int(planned.read_text())).seconds)
-    return {f"epoch_{quarter}.pth": float(spent[quarter - 1]) for quarter in QUARTERS}
-
-
-def _planned_sizes(config: str, data: Path, options: dict) -> dict:
-    from r2mm.openmmlab.configs import load_config
-    from r2mm.training.planning import Machine, plan, survey
-    from r2mm.training.planning.data import use_folder
-
-    use_folder(cfg := load_config(config, options), data)
-    planned = plan(cfg, survey(cfg), Machine()).config
-    return dict(input_size=planned.input_size, tiling=planned.tiling)
+    return {f"epoch_{quarter}.pth": sum(watch.seconds[:quarter]) for quarter in QUARTERS}
 
 
 def run_one(model: str, seed: int, args: argparse.Namespace) -> None:
@@ -141,7 +134,7 @@ def report(out: Path, title: str) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser, DATA, OUT)
-    parser.add_argument("--seconds", type=float, default=600, help="for each run (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=480, help="for each run (default: %(default)s)")
     parser.add_argument("--seeds", type=int, default=1, help="for ours")
     parser.add_argument("--split", help="to score on (default: test, or else val); choose settings on val")
     parser.add_argument("--models", nargs="+", choices=MODELS, metavar="MODEL", help=f"of: {'; '.join(MODELS)}")

@@ -34,6 +34,7 @@ def _datasets(_: object) -> None:
 
 def _engine(_: object) -> None:
     import r2mm.openmmlab.ema
+    import r2mm.openmmlab.muon
     import r2mm.openmmlab.optimizer
     import r2mm.training.checkpointing
     import r2mm.training.hooks

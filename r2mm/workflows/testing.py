@@ -33,6 +33,18 @@ def _labelled(root: str | Path, card: ModelCard) -> Any:
     return data.with_classes(card.classes)
 
 
+def _samples_to_score(labelled: Any, split: str | None, card: ModelCard, run: Path, configured: Any) -> tuple[str, Any]:
+    usual = configured.dataset.get("split", "test") if configured else "test"
+    split, chosen = split_to_score(labelled, split, usual, card, run)
+    chosen = configured.subset(labelled, chosen) if configured else chosen
+    if not len(chosen):
+        raise UserError(f"the {split} split of {labelled.root} has no images")
+    only_dumps = configured and configured.only_dumps
+    if card.task == "detect" and not only_dumps and not any(len(sample.counted) for sample in chosen):
+        raise UserError(f"the {split} split of {labelled.root} has no boxes to score; `r2mm predict` needs none")
+    return split, chosen
+
+
 def summary(metrics: Mapping[str, Any]) -> str:
     def cell(value: Any) -> str:
         return f"{value:.4f}" if isinstance(value, float) else "-" if value is None else str(value)
@@ -55,6 +67,14 @@ def _errors(detector: Detector, samples: list, result: Evaluation) -> dict[str, 
     fitted = detector.min_score is None and result.thresholds.scores != Thresholds.default(len(scores)).scores
     thresholds = dict(scores=scores, iou=result.thresholds.iou, fitted=fitted)
     return error_analysis(samples, result.counted, detector.classes) | {"thresholds": thresholds}
+
+
+def _write(folder: Path, metrics: dict[str, Any], report: tuple | None) -> None:
+    print(summary(metrics))
+    write_text(folder / "metrics.json", json.dumps(metrics, indent=1))
+    if report:
+        write_report(folder / "report.html", metrics, *report)
+    print(f"\nwrote {folder / 'metrics.json'}" + (f" and {folder / 'report.html'}" if report else ""))
 
 
 def test(
@@ -109,17 +129,10 @@ def test(
         opened = configured.open(runtime, half) if configured else open_model(path, device, runtime, half)
         card, predictor = opened[0], predictor_for(opened, bands, **for_detectors)
     if not configured or configured.reads_a_folder:
-        dataset = configured.dataset if configured else {}
-        if not (root := data or dataset.get("data_root")):
+        if not (root := data or (configured and configured.dataset.get("data_root"))):
             raise UserError("give the data to score on: --data DIR")
         labelled = _labelled(root, card)
-        split, chosen = split_to_score(labelled, split, dataset.get("split", "test"), card, path.parent)
-        chosen = configured.subset(labelled, chosen) if configured else chosen
-        if not len(chosen):
-            raise UserError(f"the {split} split of {root} has no images")
-        only_dumps = configured and configured.only_dumps
-        if card.task == "detect" and not only_dumps and not any(len(sample.counted) for sample in chosen):
-            raise UserError(f"the {split} split of {root} has no boxes to score; `r2mm predict` needs none")
+        split, chosen = _samples_to_score(labelled, split, card, path.parent, configured)
         metrics |= {"data": str(root), "split": split, "images": len(chosen)}
     if isinstance(predictor, Detector):
         result, view = evaluate_detector(predictor, chosen, labelled.layout, rotations), predictor.view
@@ -131,11 +144,7 @@ def test(
     elif configured:
         metrics |= configured.run_mmdets_loop(split, labelled, chosen, folder, bool(half))
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(summary(metrics))
-        write_text(folder / "metrics.json", json.dumps(metrics, indent=1))
-        if report:
-            write_report(folder / "report.html", metrics, *report)
-        print(f"\nwrote {folder / 'metrics.json'}" + (f" and {folder / 'report.html'}" if report else ""))
+        _write(folder, metrics, report)
     return metrics
 
 

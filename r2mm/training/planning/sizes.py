@@ -46,10 +46,10 @@ class Objects:
 
     @property
     def scale(self) -> float:
-        """The least at which the objects are plain to see. Only tiny ones are enlarged."""
+        """The least at which the objects are plain to see."""
         typical = max(TYPICAL_OBJECT / np.median(self.sizes), TYPICAL_WIDTH / np.median(self.short))
         needed = SMALL_OBJECT / np.percentile(self.sizes, 25)
-        wanted = min(max(typical, SMALLEST_CLASS / self.smallest_class), np.clip(needed, 1, MOST_ENLARGING))
+        wanted = min(max(typical, SMALLEST_CLASS / self.smallest_class), MOST_ENLARGING)
         holds_the_large = max(MOST_CROP / ROOM / self.large, needed)
         return float(f"{min(wanted, holds_the_large):.2g}")
 
