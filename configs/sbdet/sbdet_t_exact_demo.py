@@ -5,7 +5,7 @@ model = dict(bbox_head=dict(num_classes=3))
 input_size = 96
 tiling = dict(scale=0.375)
 train_dataloader = dict(batch_size=8)
-train_cfg = dict(max_epochs=5, val_interval=5)
+train_cfg = dict(max_epochs=3, val_interval=3)
 
 # The run is short and the shapes are of one size, so it takes larger steps, zooms less and averages less.
 optim_wrapper = dict(optimizer=dict(lr=0.008))
