@@ -75,6 +75,6 @@ def add_predictor(parser: ArgumentParser) -> None:
     add_imports(parser)
     add_device(parser)
     runtimes = ["torch", "openvino", "onnxruntime"]
-    parser.add_argument("--runtime", choices=runtimes, help="for ONNX, by default the one that suits the CPU")
+    parser.add_argument("--runtime", choices=runtimes, help="for ONNX, by default onnxruntime, or openvino with --half")
     help_text = "16-bit numbers (default: on a GPU, unless the model is exact)"
     parser.add_argument("--half", "--amp", action=BooleanOptionalAction, help=help_text)

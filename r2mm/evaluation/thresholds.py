@@ -26,7 +26,7 @@ _SHARED_SPREAD, _CLASS_SPREADS = 1.0, (0.5, 1.2)  # in logits
 _HITS_PER_LOGIT = 8  # the more hits a class has, the further it may lie from the others
 _SHARPNESS = 0.25  # under 1, as the objects of one image are not independent
 _LEAST_HITS, _LEAST_F1 = 5, 0.1  # below either, the default stays
-_LEAST_IMAGES = 10
+_LEAST_IMAGES = 3
 
 
 def _logit(score: float) -> float:

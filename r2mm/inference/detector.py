@@ -17,7 +17,7 @@ from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
 from r2mm.inference.overview import Overview
 from r2mm.inference.predictors import Plane, Predictor, Source, ahead, batched
-from r2mm.inference.probing import LEAST_SCORE, LOOK_IOU, Sight
+from r2mm.inference.probing import CLEAR, LEAST_SCORE, LOOK_IOU, Sight
 from r2mm.inference.scale import Scale, confirms, expected_scale, find_scale
 from r2mm.inference.selection import Counting, Selection
 from r2mm.inference.tiles import merge_tiles
@@ -126,20 +126,18 @@ class Detector(Predictor[Detections]):
     def _predict(
         self, ways: Sequence[Selection], by_series: dict[str, Scale], jobs: list[Job]
     ) -> list[list[Detections] | UserError]:
-        """``by_series`` keeps the scale that was found for a stack or a video, for its other images."""
+        """``by_series`` keeps the latest clear scale of each stack or video."""
         with_check = [*ways, self._probing] if any(job.scale and job.scale.is_guess for job in jobs) else ways
         whole = iter(self._detect([job.tile for job in jobs if job.tile], with_check))
         results: list[list[Detections] | UserError] = []
         for job in jobs:
             found, series = next(whole) if job.tile else None, job.view.raster.series
-            if series in by_series:
-                job, found = replace(job, scale=by_series[series]), None
             try:
-                scale, found = self._finish(job, ways, found)
+                scale, found = self._finish(job, ways, found, by_series.get(series) if series else None)
             except UserError as error:
                 results.append(error)
                 continue
-            if series and scale != job.scale and scale.is_clear:
+            if series and scale.is_clear:
                 by_series[series] = scale
             facts: dict[str, Any] = dict(classes=self.classes, plane=job.plane, bands=self.bands)
             facts |= dict(scale=scale.value, scale_reason=scale.reason)
@@ -147,20 +145,25 @@ class Detector(Predictor[Detections]):
         return results
 
     def _finish(
-        self, job: Job, ways: Sequence[Selection], found: list[Detections] | None
+        self, job: Job, ways: Sequence[Selection], found: list[Detections] | None, earlier: Scale | None
     ) -> tuple[Scale, list[Detections]]:
-        """``found`` is what the job's one tile showed, if it has one."""
-        view, scale, doubted = copy.copy(job.view), job.scale, None  # what the copy decodes is let go when this ends
-        if scale and scale.is_guess:
-            found = found or self._in_tiles(view, scale.value, [*ways, self._probing])
-            sight = Sight(scale.value, np.array([[0, 0, view.width, view.height]]), found[-1:])
-            if confirms(self.card.input, self.thresholds.sureness, sight):
-                return scale, found
-            doubted = sight
-        if doubted or not scale:
-            scale = find_scale(self.card.input, view.width, view.height, partial(self._look, view), doubted)
-        is_seen = job.scale and job.scale.value == scale.value
-        return scale, found if found and is_seen else self._in_tiles(view, scale.value, ways)
+        """``found`` is what the job's one tile showed, if it has one. ``earlier`` is its series' scale."""
+        view, doubted = copy.copy(job.view), None  # what the copy decodes is let go when this ends
+        if job.scale and not job.scale.is_guess:
+            return job.scale, found or self._in_tiles(view, job.scale.value, ways)
+        described, least = self.card.input, self.thresholds.sureness
+        if guess := job.scale or earlier:
+            found = found or self._in_tiles(view, guess.value, [*ways, self._probing])
+            sight = Sight(guess.value, np.array([[0, 0, view.width, view.height]]), found[-1:])
+            if confirms(described, least, sight) and (job.scale or sight.strength >= CLEAR):
+                return guess, found
+            doubted = sight if job.scale else None
+        scale = find_scale(described, least, view.width, view.height, partial(self._look, view), doubted)
+        if earlier and not scale.is_clear and scale.value != earlier.value:
+            scale = Scale(earlier.value, "little is clear in it, so it keeps its file's last scale", is_clear=False)
+        return scale, found if found and guess and guess.value == scale.value else self._in_tiles(
+            view, scale.value, ways
+        )
 
     def _each_tile(
         self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]

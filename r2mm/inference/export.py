@@ -17,7 +17,7 @@ from r2mm.checkpoints.card import CARD_KEY, ModelCard
 from r2mm.checkpoints.card import plain as as_plain
 from r2mm.checkpoints.files import locate, write_atomically
 from r2mm.errors import UserError
-from r2mm.inference.fuse import assume_even_sides, fuse
+from r2mm.inference.fuse import assume_even_sides, assume_sides_of, fuse
 from r2mm.inference.loading import import_user_modules, load_network
 from r2mm.inference.runtimes import onnx_session
 from r2mm.layers.kernels.routes import ROUTES, Routes
@@ -38,11 +38,13 @@ def _takes_any_size(network: nn.Module, card: ModelCard) -> bool:
 
 
 def _plain_with_example(network: nn.Module, card: ModelCard, routes: Routes) -> tuple[nn.Module, Tensor]:
-    plain, size = fuse(network, routes), (card.input.size, card.input.size)
+    plain, channels = fuse(network, routes), card.input.bands.channels
     if _takes_any_size(network, card):
         assume_even_sides(plain)
-        size = (3 * MULTIPLE, 5 * MULTIPLE)
-    return plain.to(memory_format=torch.contiguous_format), torch.rand(2, card.input.bands.channels, *size)  # type: ignore[call-overload]
+        example = torch.rand(2, channels, 3 * MULTIPLE, 5 * MULTIPLE)
+    else:
+        assume_sides_of(plain, example := torch.rand(2, channels, card.input.size, card.input.size))
+    return plain.to(memory_format=torch.contiguous_format), example  # type: ignore[call-overload]
 
 
 def to_program(network: nn.Module, card: ModelCard) -> torch.export.ExportedProgram:

@@ -177,6 +177,20 @@ def assume_even_sides(fused: nn.Module, odd_depthwise: bool = False) -> None:
                 setattr(parent, name, plain)
 
 
+@torch.no_grad()
+def assume_sides_of(fused: nn.Module, example: Tensor) -> None:
+    """Fix each centred filter, which is right for inputs of this size alone."""
+
+    def fix(conv: Any, inputs: tuple, _: Tensor) -> None:
+        conv.weight = nn.Parameter(conv.filter_for(inputs[0]), requires_grad=False)
+        conv.kernel_size, conv.__class__ = tuple(conv.weight.shape[2:]), nn.Conv2d
+
+    hooks = [conv.register_forward_hook(fix) for conv in fused.modules() if isinstance(conv, CenteredConv2d)]
+    fused(example)
+    for hook in hooks:
+        hook.remove()
+
+
 def pack_filters(fused: nn.Module) -> None:
     """For a model whose weights nothing will change. It was timed on x86 only."""
     private = "_reorder_convolution_weight", "_convolution_pointwise"

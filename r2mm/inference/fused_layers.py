@@ -16,10 +16,12 @@ from r2mm.layers.kernels.routes import mix_orientations
 class CenteredConv2d(nn.Conv2d):
     """A strided convolution about the map's centre, which depends on whether its sides are odd or even."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def filter_for(self, x: Tensor) -> Tensor:
         geometry: Any = (self.stride, self.padding, self.dilation)
-        weight = center_filter(self.weight, list(x.shape[2:]), *geometry)
-        return F.conv2d(x, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return center_filter(self.weight, list(x.shape[2:]), *geometry)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.filter_for(x), self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class PackedConv2d(nn.Conv2d):

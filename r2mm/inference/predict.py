@@ -21,6 +21,7 @@ from r2mm.errors import UserError
 from r2mm.folders import new_folder
 from r2mm.inference.detections import Detections
 from r2mm.inference.predictors import Predictor
+from r2mm.inference.scale import UNSURE
 from r2mm.inference.sources import Failure, Item, Stills
 from r2mm.inference.videos import VIDEO_SUFFIXES, Video, VideoFile
 from r2mm.inference.writers import FORMATS
@@ -94,6 +95,8 @@ def predict_to_folder(
                     drawn.add(item, predictor.view(item.raster), result)
     except OSError as error:
         fail(f"error: stopped, as {error.filename or folder} cannot be written: {error.strerror or error}")
+    if reasons.unsure > 1:
+        _say(f"the model is unsure of {reasons.unsure} images: see scale_reason in {folder / REPORT}")
     return Summary(folder, done, failed)
 
 
@@ -175,12 +178,15 @@ def _with_progress(predictor: Predictor, inputs: Stills | Video) -> Any:
 class _Reasons(Counter):
     """Why images were scaled. Reasons that differ only in their numbers are told twice at most."""
 
+    unsure = 0
+
     def tell(self, item: Item, result: object) -> None:
         if isinstance(result, Detections) and result.scale_reason:
+            self.unsure += UNSURE in result.scale_reason
             self[kind := re.sub(r"\d[\d.,]*", "", result.scale_reason)] += 1
             if self[kind] <= 2:
-                more = f" (any more are in {REPORT})" * (self[kind] == 2)
-                _say(f"{item.name}: scale {result.scale:.3g}: {result.scale_reason}{more}")
+                name, more = f"{item.name} {item.part}".rstrip(), f" (any more are in {REPORT})" * (self[kind] == 2)
+                _say(f"{name}: scale {result.scale:.3g}: {result.scale_reason}{more}")
 
 
 @contextmanager

@@ -21,14 +21,14 @@ PLAUSIBLE = 0.45  # the sureness that a scale needs, once it has beaten its neig
 SIZE_ERROR, SIGHT_ERROR = 0.15, 0.4  # in doublings: of the sizes that a network finds, and of the scale that it likes
 ODD, LEAST_ODD = 3.5, 0.3  # sizes that are so many deviations off, and so many doublings, call for a search
 FAINT = 0.1  # a strength below which nothing was seen
-UNSURE = "; the model is unsure of this scale, so give --scale if you know it"
+UNSURE = "; the model is unsure, so check its picture, and give --scale if you know it"
 
 
 class Scale(NamedTuple):
     value: float  # the network's pixels for each of the image's
     reason: str = ""
     is_guess: bool = False  # what the network finds at it must confirm it
-    is_clear: bool = True  # a search saw enough to hold for the other images of a stack or a video
+    is_clear: bool = True
 
 
 def _native_scale(model: ModelInput, width: int, height: int) -> float:
@@ -105,11 +105,18 @@ def _best_sight(probe: Probe, native: float, same_field: float, likely: dict[flo
     return probe.best(between, WIDE_SPREAD) if best.strength < CLEAR and best.scale != native else best, False
 
 
-def _judged(value: float, reason: str, best: Sight) -> Scale:
-    return Scale(value, reason) if best.strength >= CLEAR else Scale(value, reason + UNSURE, is_clear=False)
+def _is_clear(best: Sight, least_sureness: float) -> bool:
+    """Dark or noisy images can be strong by many middling scores."""
+    return best.strength >= CLEAR and sureness(best.found.scores) >= least_sureness
 
 
-def _for_another_size(probe: Probe, native: float, same_field: float, sizes: ObjectSizes | None) -> Scale:
+def _judged(value: float, reason: str, is_clear: bool) -> Scale:
+    return Scale(value, reason if is_clear else reason + UNSURE, is_clear=is_clear)
+
+
+def _for_another_size(
+    probe: Probe, native: float, same_field: float, sizes: ObjectSizes | None, least_sureness: float
+) -> Scale:
     """Two scales are likely."""
     field, pixels = ("wider", "more") if same_field < native else ("narrower", "fewer")
     kinds = {native: f"a {field} field than training's"}
@@ -120,16 +127,19 @@ def _for_another_size(probe: Probe, native: float, same_field: float, sizes: Obj
         return Scale(native, f"nothing is clear at any scale, so it is taken as {kinds[native]}", is_clear=False)
     value = _measured(probe, best, sizes, kinds) if sizes else best.scale if is_settled else _refined(probe, best)
     kind = kinds.get(value, "another field than training's, at another magnification")
-    return _judged(value, f"it looks like {kind}", best)
+    return _judged(value, f"it looks like {kind}", _is_clear(best, least_sureness))
 
 
-def _for_another_magnification(probe: Probe, usual: float, sizes: ObjectSizes) -> Scale:
+def _for_another_magnification(probe: Probe, usual: float, sizes: ObjectSizes, least_sureness: float) -> Scale:
     """The usual scale stays unless another is clearly better."""
     best = probe.best({usual * factor: BEYOND for factor in (1 / 4, 1 / 2, 2, 4)} | {usual: 1.0})
-    value = _measured(probe, best, sizes, [usual]) if best.strength >= CLEAR / 2 else usual
-    if value == usual:
-        return _judged(usual, "no other scale shows it better than training's", best)
-    return _judged(value, f"it looks magnified {usual / value:.2g} times against training's images", best)
+    if best.strength < FAINT:
+        return Scale(usual, "nothing is clear at any scale, so training's stays", is_clear=False)
+    is_better = best.strength >= CLEAR / 2 and sureness(best.found.scores, 0.1) >= least_sureness
+    if not is_better or (value := _measured(probe, best, sizes, [usual])) == usual:
+        return _judged(usual, "it is unlike training's images, and no other scale shows it better", is_clear=False)
+    change = f"{usual / value:.2g} times larger" if value < usual else f"{value / usual:.2g} times smaller"
+    return _judged(value, f"its objects look {change} than training's", _is_clear(best, least_sureness))
 
 
 def _without_image_sides(probe: Probe, model: ModelInput, usual: float) -> float:
@@ -145,7 +155,9 @@ def _without_image_sides(probe: Probe, model: ModelInput, usual: float) -> float
     return usual if best.scale == usual or best.strength < CLEAR / 2 else _refined(probe, best)
 
 
-def find_scale(model: ModelInput, width: int, height: int, look: Look, doubted: Sight | None) -> Scale:
+def find_scale(
+    model: ModelInput, least_sureness: float, width: int, height: int, look: Look, doubted: Sight | None
+) -> Scale:
     """The scale at which the network sees the most, with the benefit of the doubt for the likely ones.
 
     ``doubted`` is what the whole image showed at a guess that it did not confirm.
@@ -158,5 +170,6 @@ def find_scale(model: ModelInput, width: int, height: int, look: Look, doubted: 
             return Scale(value, is_clear=False)
         return Scale(value, f"the model sees it better than at its usual {native:.3g}")
     if doubted and model.object_sizes:
-        return _for_another_magnification(probe, doubted.scale, model.object_sizes)
-    return _for_another_size(probe, native, native * model.image_sides[1] / max(width, height), model.object_sizes)
+        return _for_another_magnification(probe, doubted.scale, model.object_sizes, least_sureness)
+    same_field = native * model.image_sides[1] / max(width, height)
+    return _for_another_size(probe, native, same_field, model.object_sizes, least_sureness)

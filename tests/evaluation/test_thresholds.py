@@ -57,7 +57,7 @@ def test_the_least_sureness_lies_just_under_the_images_own_unless_some_are_empty
     least = min(sureness(one.scores) for one in found)
     assert least - 0.05 < fit_thresholds(samples, found, 1).sureness < least
     assert fit_thresholds(samples, [found[0][:0], *found[1:]], 1).sureness == 0
-    assert fit_thresholds(samples[:9], found[:9], 1).sureness == 0
+    assert fit_thresholds(samples[:2], found[:2], 1).sureness == 0
 
 
 def test_false_hits_do_not_make_up_for_misses():

@@ -3,13 +3,16 @@ import json
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
 from networks import assert_same_objects, texture, write_model
 
 import r2mm
+from r2mm.checkpoints.card import ModelCard
 from r2mm.data.images import read_image
 from r2mm.errors import UserError
 from r2mm.inference.loading import load_network
+from r2mm.structures.inputs import ModelInput
 
 EXACT = "sbdet_n_exact_bccd"
 
@@ -81,6 +84,15 @@ def test_every_kind_of_detector_exports(options, tmp_path):
     by_program = detector.card, lambda pixels: program(torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255)
     for model in (as_onnx, by_program, as_safetensors):
         assert_same_objects(r2mm.Detector(model, "cpu", scale=1)(image)[0], detector(image)[0])
+
+
+@pytest.mark.parametrize("name", ["symnet_n", "r2net_t_exact"])
+def test_an_exact_classifier_exports_at_a_size_that_is_no_multiple_of_32(name, tmp_path):
+    card = ModelCard("classify", ["a", "b"], dict(name=name, options={}), ModelInput(28), exact=True)
+    path = tmp_path / "model.pth"
+    torch.save({"r2mm": card.to_plain(), "state_dict": timm.create_model(name, num_classes=2).state_dict()}, path)
+    expected, found = (r2mm.Classifier(one, "cpu")(texture(28, 28))[0] for one in (path, r2mm.export(path, "onnx")))
+    assert found.scores == pytest.approx(expected.scores, abs=1e-4)
 
 
 def test_an_export_never_replaces_its_checkpoint_and_names_a_wrong_format(tmp_path):

@@ -85,7 +85,7 @@ def test_an_image_of_trainings_size_at_another_magnification(image, count):
     detector = fussy("crops of measured objects")
     detector.card = replace(detector.card, thresholds=Thresholds((0.25,), 0.5, sureness=0.5))
     (found,) = detector(image)
-    assert len(found) == count and "magnified" in found.scale_reason
+    assert len(found) == count and "than training's" in found.scale_reason
     assert np.median(np.sqrt(found.shapes.areas)) * found.scale == pytest.approx(20, abs=2)
 
 
@@ -94,15 +94,22 @@ def test_a_search_that_saw_little_says_so():
     assert len(found) == 1 and "unsure" in found.scale_reason
 
 
-def test_a_stack_is_searched_once_and_its_empty_planes_keep_the_scale(tmp_path):
-    large = nearest(FIELD, 2)[..., 0]
-    tifffile.imwrite(
-        tmp_path / "stack.tif", np.stack([large, 0 * large, large]), imagej=True, metadata=dict(axes="ZYX")
-    )
-    planes, alone = fussy("crops"), fussy("crops")
-    assert [(len(one), one.scale) for one in planes(tmp_path / "stack.tif")] == [(6, 0.25), (0, 0.25), (6, 0.25)]
-    alone(large)
+def stack(folder, *planes):
+    tifffile.imwrite(folder / "stack.tif", np.stack(planes)[..., 0], imagej=True, metadata=dict(axes="ZYX"))
+    return folder / "stack.tif"
+
+
+def test_a_stack_is_searched_once(tmp_path):
+    large, planes, alone = nearest(FIELD, 2), fussy("crops"), fussy("crops")
+    assert list(map(len, planes(stack(tmp_path, large, large, large)))) == 3 * [len(alone(large)[0])] == [6, 6, 6]
     assert len(planes.pixels) == len(alone.pixels) + 2
+
+
+@pytest.mark.parametrize("card", ["crops", "crops of measured objects"])
+def test_a_planes_scale_holds_for_the_next_only_until_that_shows_another(card, tmp_path):
+    large, wide = nearest(FIELD, 2), mosaic([FIELD] * 4, 2)
+    found = fussy(card)(stack(tmp_path, large, 0 * large, wide, large))
+    assert [(len(one), one.scale) for one in found] == [(6, 0.25), (0, 0.25), (24, 0.5), (6, 0.25)]
 
 
 def test_sizes_are_measured_by_class_in_the_networks_pixels():

@@ -12,7 +12,7 @@ from r2mm.openmmlab.configs import AUTO, LOADERS, datasets_of, of_type, task_of
 from r2mm.training.planning.facts import Machine, Say
 
 CPU_STEPS, GPU_STEPS = 1300, 6000
-CROP_STEPS, CROP_IMAGES, CROP_SIZE = 2400, 200, 160  # on a CPU, for that many images in crops of that size
+CROP_STEPS, CROP_IMAGES, CROP_SIZE = 1800, 200, 160  # on a CPU, for that many images in crops of that size
 EPOCH_STEPS = (25, 100)  # of crops, unless the images are more
 TRIAL_EPOCHS = 15  # a run of so few is a trial, whose epochs only cover the images
 VALIDATION_SHARE = 0.25  # of the pixels that are trained on; each costs a third as much
@@ -74,7 +74,7 @@ def _wanted_steps(cfg: Config, train: Sequence[Sample], machine: Machine) -> flo
     if not cfg.get("tiling") or machine.is_gpu:
         return GPU_STEPS if machine.is_gpu else CPU_STEPS
     images = max(len(train), min(sum(map(len, train)) / 15, _seen_pixels(cfg, train) / cfg.input_size**2 / 4))
-    for_the_data = np.clip((images / CROP_IMAGES) ** 0.4, 0.4, 2)
+    for_the_data = np.clip((images / CROP_IMAGES) ** 0.61, 0.5, 2.3)
     for_the_angle = 1.75 if train[0].shapes.TURNS_FREELY else 1
     return CROP_STEPS * for_the_data * for_the_angle * min(CROP_SIZE / cfg.input_size, 1)
 
