@@ -17,6 +17,7 @@ from r2mm import Detector
 from r2mm.data.images import read_image
 from r2mm.data.read import read_dataset
 from r2mm.inference.detections import Detections
+from r2mm.inference.scale import UNSURE
 from r2mm.machine import keep_freed_memory
 
 Case = tuple[str, np.ndarray, int]  # its kind, an image, and the count to expect
@@ -81,8 +82,8 @@ def main() -> None:
         detector.card = replace(detector.card, input=replace(detector.card.input, image_sides=None, object_sizes=None))
 
     print(
-        "| input | images | one by one | found | difference | worst image | scales | CPU s each |\n"
-        + "| --- " * 8
+        "| input | images | one by one | found | difference | worst image | scales | unsure | CPU s each |\n"
+        + "| --- " * 9
         + "|"
     )
     own = (("as trained", image, len(found)) for image, found in counted[: args.most])
@@ -90,7 +91,7 @@ def main() -> None:
         name, _, scale = kind.partition("@")
         if not any(text in name for text in args.only):
             continue
-        rows, scales, seconds = [], Counter[str](), 0.0
+        rows, scales, unsure, seconds = [], Counter[str](), 0, 0.0
         for _, image, expected in group:
             if scale:
                 expected = len(Detector((detector.card, detector.run), scale=float(scale))(image)[0])
@@ -99,10 +100,11 @@ def main() -> None:
             seconds += time.process_time() - start
             rows.append((expected, len(found)))
             scales[f"{found.scale:.3g}"] += 1
+            unsure += UNSURE in found.scale_reason
         (expected, count), worst = np.sum(rows, 0), max(rows, key=lambda row: abs(row[1] - row[0]) / max(row[0], 1))
         chosen = ", ".join(f"{scale} ({times})" for scale, times in scales.most_common())
         cells = (name, len(rows), expected, count, f"{count / max(expected, 1) - 1:+.1%}", "{1} for {0}".format(*worst))
-        print("|", *(f"{cell} |" for cell in (*cells, chosen, f"{seconds / len(rows):.2f}")), flush=True)
+        print("|", *(f"{cell} |" for cell in (*cells, chosen, unsure, f"{seconds / len(rows):.2f}")), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ LEAST_SCORE, LOOK_IOU = 0.05, 0.5  # of what a look reports
 CLEAR = 1.0  # a ``strength``, as of two objects that score 0.85
 # Two scales whose weights are within CLOSE, and whose strength is under AMPLE, get a wider look.
 CLOSE, AMPLE, SECOND_SPREAD = 4, 5, 4
+FAR, DISPUTED = 1.5, 2.5  # ratios: of two scales, and of their weights
 FOLLOWED = 2  # objects of the best scale so far, at which the next one takes a look too
 
 
@@ -36,11 +37,12 @@ def _evidence(found: Detections) -> np.ndarray:
 
 @dataclass
 class Sight:
-    """What each of the ``windows`` showed at a scale."""
+    """What each of the ``windows`` showed at a scale. It ``is_disputed`` if one far from it did nearly as well."""
 
     scale: float
     windows: np.ndarray
     shown: list[Detections]
+    is_disputed: bool = False
 
     @property
     def found(self) -> Detections:
@@ -64,7 +66,7 @@ class Sight:
 def _weights(finer: Sight, coarser: Sight, odds: Mapping[float, float]) -> list[float]:
     """Of both, on the finer one's ground."""
     # Far from its scale a network takes parts for objects, with middling scores. Nearer, that is only noise.
-    power = 2 if finer.scale > 1.5 * coarser.scale else 0
+    power = 2 if finer.scale > FAR * coarser.scale else 0
     return [
         one.evidence_in(finer.windows) * sureness(one.found.scores, 0.1) ** power * odds[one.scale]
         for one in (finer, coarser)
@@ -98,9 +100,12 @@ class Probe:
             if is_close and spread < SECOND_SPREAD:
                 best, finer = (self._sight(one.scale, SECOND_SPREAD) for one in (best, finer))
                 new, old = _weights(finer, best, odds)
+            is_disputed = scale > FAR * best.scale and max(new, old) < DISPUTED * min(new, old)
             if (new, odds[scale]) >= (old, odds[best.scale]):
-                best = finer
-            elif best.strength >= CLEAR and scale > 1.9 * best.scale:
+                best = replace(finer, is_disputed=is_disputed)
+                continue
+            best = replace(best, is_disputed=best.is_disputed or is_disputed)
+            if best.strength >= CLEAR and scale > 1.9 * best.scale:
                 break
         self._follow(best)
         return best

@@ -107,7 +107,7 @@ def _best_sight(probe: Probe, native: float, same_field: float, likely: dict[flo
 
 def _is_clear(best: Sight, least_sureness: float) -> bool:
     """Dark or noisy images can be strong by many middling scores."""
-    return best.strength >= CLEAR and sureness(best.found.scores) >= least_sureness
+    return best.strength >= CLEAR and not best.is_disputed and sureness(best.found.scores) >= least_sureness
 
 
 def _judged(value: float, reason: str, is_clear: bool) -> Scale:
