@@ -69,7 +69,8 @@ def command(text: str, status: int = 0) -> None:
 
 
 def training(case: str) -> str:
-    return f"train {CASES[case][0]} {BRIEFLY} {CASES[case][1]}"
+    precision = "" if case == "stock" else "optim_wrapper.dtype=float32"  # that release chose bfloat16 on some CPUs
+    return f"train {CASES[case][0]} {BRIEFLY} {CASES[case][1]} {precision}"
 
 
 def predictions(case: str, run: Path) -> dict[str, list]:

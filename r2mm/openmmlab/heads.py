@@ -52,13 +52,12 @@ class MMDetHead(DenseHead):
         points, labels = (scores > min_score).nonzero(as_tuple=True)
         scores, best = scores[points, labels].topk(min(len(points), CANDIDATES_PER_RESULT * limit))
         boxes, labels = BOX_TYPES[self.BOX_TYPE](values[points[best]].cpu().numpy()), labels[best]
-        kept = boxes.nms(scores.cpu().numpy(), labels.cpu().numpy(), iou)[:limit]
-        boxes = boxes[kept].moved(to_original(meta)) if rescale else boxes[kept]
         height, width = meta["ori_shape" if rescale else "img_shape"][:2]
-        boxes = boxes.clipped((0, 0, width, height))
-        chosen = torch.as_tensor(kept[boxes.areas > 0], device=values.device)
-        bboxes = values.new_tensor(boxes[boxes.areas > 0].values)
-        return InstanceData(bboxes=bboxes, scores=scores[chosen], labels=labels[chosen])
+        boxes = (boxes.moved(to_original(meta)) if rescale else boxes).clipped((0, 0, width, height))
+        inside = (boxes.areas > 0).nonzero()[0]
+        kept = inside[boxes[inside].nms(scores.cpu().numpy()[inside], labels.cpu().numpy()[inside], iou)[:limit]]
+        chosen = torch.as_tensor(kept, device=values.device)
+        return InstanceData(bboxes=values.new_tensor(boxes[kept].values), scores=scores[chosen], labels=labels[chosen])
 
 
 def for_mmdet(head: type[DenseHead]) -> type:

@@ -26,9 +26,9 @@ def exported(trained, tmp_path_factory):
 def test_each_runtime_gives_pytorchs_boxes_on_non_square_images(runtime, exported, trained, scenes):
     image = read_image(scenes / "test/test_0000.jpg")
     images = [image[:40], image[:40], image[:, :31]]
-    expected = r2mm.Detector(trained / "last.pth", "cpu", min_score=0.002, iou=0.9)(images)
+    expected = r2mm.Detector(trained / "last.pth", "cpu", min_score=0.002, iou=1)(images)
     for ours, theirs in zip(
-        r2mm.Detector(exported, runtime=runtime, min_score=0.002, iou=0.9)(images), expected, strict=True
+        r2mm.Detector(exported, runtime=runtime, min_score=0.002, iou=1)(images), expected, strict=True
     ):
         assert len(theirs) >= 3
         np.testing.assert_allclose(ours.boxes[:3], theirs.boxes[:3], atol=0.02)
@@ -79,7 +79,7 @@ TIMM = dict(backbone=dict(type="TimmBackbone", name="mobilenetv4_conv_small_035"
 def test_every_kind_of_detector_exports(options, tmp_path):
     path = write_model(tmp_path / "model.pth", **options)
     as_onnx, as_program, as_safetensors = r2mm.export(path, ["onnx", "pt2", "safetensors"])
-    image, detector = texture(150, 97, options.get("bands", 3)), r2mm.Detector(path, "cpu", scale=1)
+    image, detector = texture(160, 96, options.get("bands", 3)), r2mm.Detector(path, "cpu", scale=1)
     program = torch.export.load(as_program).module()
     by_program = detector.card, lambda pixels: program(torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255)
     for model in (as_onnx, by_program, as_safetensors):

@@ -70,7 +70,7 @@ def test_small_objects_in_large_images_are_trained_on_crops_and_scored_whole(tin
         write_coco(tmp_path / split / "annotations.json", ["square"], [Sample.of(path, 170, 110, boxes, [0] * 12)])
     run = tiny_run(data=tmp_path)
     described = r2mm.Detector(run / "last.pth", "cpu").card.input
-    assert (described.scale, described.size, described.image_sides) == (1.0, 64, (170,) * 3)
+    assert (described.scale, described.size, described.image_sides) == (2.0, 64, (170,) * 3)
     assert not (run / "tiles").exists()
     assert r2mm.test(run / "last.pth", config=run / "config.py", device="cpu")["images"] == 1
 

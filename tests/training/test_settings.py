@@ -192,7 +192,7 @@ def test_the_average_advances_with_the_optimiser(scenes):
     options = QUICK | {"train_cfg.max_epochs": 2, "train_dataloader.batch_size": 2, "global_batch": 4}
     (runner := build_runner("sbdet_t_exact", scenes, "run", options=options)).train()
     (hook,) = (hook for hook in runner.hooks if isinstance(hook, EMAHook))
-    (steps,) = {int(state["step"]) for state in runner.optim_wrapper.optimizer.state.values()}
+    (steps,) = {int(state["step"]) for state in runner.optim_wrapper.optimizer.state.values() if "step" in state}
     assert (runner.iter, steps, int(hook.ema_model.steps)) == (10, 6, 6)
 
 
