@@ -112,7 +112,7 @@ def report(out: Path, title: str) -> None:
     from matplotlib.figure import Figure
 
     results = [json.loads(path.read_text()) for path in sorted(out.glob(f"*/{RESULT}"))]
-    figure = Figure(figsize=(5.2, 3.6), layout="constrained")
+    figure = Figure(figsize=(5.2, 4), layout="constrained")
     axes, rows = figure.subplots(), [["model", "seeds", "CPU seconds", "AP", "AP50"]]
     for index, model in enumerate(MODELS):
         if not (runs := [result["points"] for result in results if result["model"] == model]):
@@ -125,7 +125,7 @@ def report(out: Path, title: str) -> None:
         rows.append([model, len(runs), f"{seconds.mean():.0f}", f"{ap.mean():.3f}{spread}", f"{ap50.mean():.3f}"])
     axes.set(title=title, xlabel="training, in seconds of one core", ylabel="AP", xlim=0, ylim=0)
     axes.grid(alpha=0.3)
-    axes.legend(fontsize=8)
+    figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     figure.savefig(out / "plot.png", dpi=100)
     (out / "table.md").write_text(table(rows) + "\n", encoding="utf-8")
     print(table(rows))

@@ -152,7 +152,7 @@ def _without_image_sides(probe: Probe, model: ModelInput, usual: float) -> float
     best = probe.best(odds)
     if best.strength < CLEAR and not model.scale:
         best = probe.best(odds, WIDE_SPREAD)
-    return usual if best.scale == usual or best.strength < CLEAR / 2 else _refined(probe, best)
+    return usual if best.scale == usual or best.strength < CLEAR else _refined(probe, best)
 
 
 def find_scale(

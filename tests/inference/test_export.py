@@ -79,11 +79,11 @@ TIMM = dict(backbone=dict(type="TimmBackbone", name="mobilenetv4_conv_small_035"
 def test_every_kind_of_detector_exports(options, tmp_path):
     path = write_model(tmp_path / "model.pth", **options)
     as_onnx, as_program, as_safetensors = r2mm.export(path, ["onnx", "pt2", "safetensors"])
-    image, detector = texture(160, 96, options.get("bands", 3)), r2mm.Detector(path, "cpu", scale=1)
+    image, detector = texture(160, 96, options.get("bands", 3)), r2mm.Detector(path, "cpu", scale=1, iou=1)
     program = torch.export.load(as_program).module()
     by_program = detector.card, lambda pixels: program(torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255)
     for model in (as_onnx, by_program, as_safetensors):
-        assert_same_objects(r2mm.Detector(model, "cpu", scale=1)(image)[0], detector(image)[0])
+        assert_same_objects(r2mm.Detector(model, "cpu", scale=1, iou=1)(image)[0], detector(image)[0])
 
 
 @pytest.mark.parametrize("name", ["symnet_n", "r2net_t_exact"])
