@@ -150,7 +150,7 @@ def test_test_cfg_is_obeyed():
         model = trainable(config(test_cfg=dict(score_thr=0.0) | settings)).eval()
         return len(model.test_step(mmdet_batch(pixels()))[0].pred_instances)
 
-    assert count(max_per_img=3) == 3 and count(score_thr=0.9) == 0
+    assert count(max_per_img=3, nms=dict(iou_threshold=1.0)) == 3 and count(score_thr=0.9) == 0
     assert count(nms=dict(iou_threshold=0.1)) < count(nms=dict(type="nms", iou_threshold=1.0)) == 2 * 84
 
 
