@@ -13,7 +13,7 @@ import numpy as np
 from r2mm.data.samples import Sample
 from r2mm.evaluation.matching import closest_labels, excused
 from r2mm.inference.detections import Detections
-from r2mm.inference.probing import LEAST_SCORE, LOOK_IOU, sureness
+from r2mm.inference.probing import look_thresholds, sureness
 from r2mm.structures.thresholds import Thresholds
 
 LOWEST_SCORE, HIGHEST_IOU = 0.02, 0.8  # candidates may have been thinned out this far
@@ -124,7 +124,7 @@ def _least_sureness(candidates: Sequence[Detections], classes: int) -> float:
     """Under that of every image here, and of nearly all like them. It is 0 where some are empty, or few were seen."""
     if len(candidates) < _LEAST_IMAGES:
         return 0.0
-    look = Thresholds((LEAST_SCORE,) * classes, LOOK_IOU)
+    look = look_thresholds(classes)
     values = np.array([sureness(one.scores[look.choose(one)]) for one in candidates])
     return max(round(float(min(values.min() - 0.02, values.mean() - 3 * values.std())), 2), 0.0)
 

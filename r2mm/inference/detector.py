@@ -17,7 +17,7 @@ from r2mm.errors import UserError
 from r2mm.inference.detections import Detections
 from r2mm.inference.overview import Overview
 from r2mm.inference.predictors import Plane, Predictor, Source, ahead, batched
-from r2mm.inference.probing import CLEAR, LEAST_SCORE, LOOK_IOU, Sight
+from r2mm.inference.probing import CLEAR, Sight, look_thresholds
 from r2mm.inference.scale import Scale, confirms, expected_scale, find_scale
 from r2mm.inference.selection import Counting, Selection
 from r2mm.inference.tiles import merge_tiles
@@ -74,7 +74,7 @@ class Detector(Predictor[Detections]):
             if value is not None and not (isinstance(value, Real) and low <= float(value) <= high):
                 raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
         super().__init__(model, *args, **kwargs)
-        self._probing = Counting(Thresholds((LEAST_SCORE,) * len(self.classes), LOOK_IOU), 300)
+        self._probing = Counting(look_thresholds(len(self.classes)), 300)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -161,9 +161,9 @@ class Detector(Predictor[Detections]):
         scale = find_scale(described, least, view.width, view.height, partial(self._look, view), doubted)
         if earlier and not scale.is_clear and scale.value != earlier.value:
             scale = Scale(earlier.value, "little is clear in it, so it keeps its file's last scale", is_clear=False)
-        return scale, found if found and guess and guess.value == scale.value else self._in_tiles(
-            view, scale.value, ways
-        )
+        if found and guess and guess.value == scale.value:
+            return scale, found
+        return scale, self._in_tiles(view, scale.value, ways)
 
     def _each_tile(
         self, view: View, scale: float, grid: np.ndarray, ways: Sequence[Selection]

@@ -11,14 +11,19 @@ from r2mm.inference.detections import Detections
 from r2mm.inference.tiles import EDGE, cut_sides
 from r2mm.structures.boxes import Boxes
 from r2mm.structures.instances import joined
+from r2mm.structures.thresholds import Thresholds
 
 Look = Callable[[float, np.ndarray], Iterable[Detections]]  # what each xyxy window shows at a scale
-LEAST_SCORE, LOOK_IOU = 0.05, 0.5  # of what a look reports
 CLEAR = 1.0  # a ``strength``, as of two objects that score 0.85
 # Two scales whose weights are within CLOSE, and whose strength is under AMPLE, get a wider look.
 CLOSE, AMPLE, SECOND_SPREAD = 4, 5, 4
 FAR, DISPUTED = 1.5, 2.5  # ratios: of two scales, and of their weights
 FOLLOWED = 2  # objects of the best scale so far, at which the next one takes a look too
+
+
+def look_thresholds(classes: int) -> Thresholds:
+    """Of what a look reports."""
+    return Thresholds((0.05,) * classes, 0.5)
 
 
 def strength(found: Detections) -> float:
